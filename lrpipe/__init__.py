@@ -1,0 +1,26 @@
+"""Linear regression on tables too big for memory."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "LinearRegression", "Model", "OnlineRegressor", "fit", "load", "stored_rows"]
+
+if TYPE_CHECKING:
+    from lrpipe.api import Model, fit, load, stored_rows
+    from lrpipe.estimator import LinearRegression
+    from lrpipe.online.regressor import OnlineRegressor
+    from lrpipe.runtime.errors import InputError
+
+_HOMES = {"InputError": "runtime.errors", "LinearRegression": "estimator", "OnlineRegressor": "online.regressor"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `lrpipe --help` does not wait for NumPy."""
+    if name not in __all__:
+        raise AttributeError(f"module 'lrpipe' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"lrpipe.{_HOMES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Expressions, terms, the encoder, and the fitted model with its JSON."""

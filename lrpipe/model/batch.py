@@ -1,0 +1,71 @@
+"""Typed columns, as sources hand them to the encoder."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.labels import factorise
+
+Kind = Literal["number", "text", "time"]
+Need = tuple[str, Kind]  # a column, and what to read it as
+
+MISSING = "(missing)"  # the level of a category that has no value
+_RESPELLED = {"": MISSING, "true": "True", "TRUE": "True", "false": "False", "FALSE": "False"}
+
+
+class Levels(NamedTuple):
+    codes: Array
+    labels: pl.Series
+
+    @classmethod
+    def of(cls, values: pl.Series) -> "Levels":
+        return cls.tidy(*factorise(values))
+
+    @classmethod
+    def tidy(cls, codes: Array, distinct: pl.Series) -> "Levels":
+        """Give every spelling of a value one label: 1, 1.0 and " 1" are the same level."""
+        if distinct.dtype.is_float():
+            distinct = distinct.fill_nan(None)
+        if distinct.dtype.is_integer():
+            return cls(codes, distinct.cast(pl.String).fill_null(MISSING))
+        raw = distinct.cast(pl.String).fill_null(MISSING)
+        if not raw.str.contains(r"^\s|\s$|\.0+$|^(|true|TRUE|false|FALSE|\(missing\).*)$").any():
+            return cls(codes, raw)
+        labels = raw.str.strip_chars().str.replace(r"^(-?(?:0|[1-9]\d*))\.0+$", "${1}").replace(_RESPELLED)
+        merged, labels = factorise(labels)
+        return cls(codes if len(labels) == len(raw) else merged.take(codes), labels)
+
+    def text(self) -> pl.Series:
+        return self.labels.replace(MISSING, None).gather(self.codes)
+
+    def missing(self) -> Array | None:
+        code = self.labels.index_of(MISSING)
+        return None if code is None else self.codes == code
+
+
+class BadRow(NamedTuple):
+    place: str
+    reason: str
+    text: str
+
+
+@dataclass
+class Batch:
+    """Consecutive rows of one file."""
+
+    rows: int
+    place: Callable[[int], str]  # names the file and line of a row, for messages
+    numbers: dict[str, Array] = field(default_factory=dict)  # NaN where missing
+    texts: dict[str, Levels] = field(default_factory=dict)
+    times: dict[str, pl.Series] = field(default_factory=dict)
+    kept: dict[str, pl.Series] = field(default_factory=dict)  # passed through as they are
+    bad: dict[int, BadRow] = field(default_factory=dict)  # rows to skip, by position
+
+    def series(self, name: str, kind: str) -> pl.Series:
+        if kind == "number":
+            return pl.Series(self.numbers[name].astype(np.float64, copy=False), nan_to_null=True)
+        return self.texts[name].text() if kind == "text" else self.times[name]

@@ -1,0 +1,94 @@
+"""The design: which expressions make a model's numbers and factors. The first run fixes it."""
+
+import functools
+from collections.abc import Iterable
+from typing import Literal
+
+import msgspec
+
+from lrpipe.model.batch import Need
+from lrpipe.model.expression import Expr
+from lrpipe.numerics.block import Layout
+
+JOINER = "\x1f"  # between the levels in the label of an interaction
+
+
+class Variable(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    expr: Expr
+    position: int = 0  # of a numeric term among all terms
+    categorical: bool = False
+    reduced: bool = False  # an unpenalised fit leaves out this variable's first level
+
+
+class FactorTerm(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A term with a coefficient per level: a category, or an interaction that holds one.
+
+    A label joins the levels of the categorical variables. If there are numeric variables too, their
+    product multiplies the level, and rows that lack it get levels of their own, marked by a last part.
+    """
+
+    variables: tuple[Variable, ...]
+    position: int
+
+    @property
+    def name(self) -> str:
+        return ":".join(variable.name for variable in self.variables)
+
+    @property
+    def categories(self) -> list[Variable]:
+        return [variable for variable in self.variables if variable.categorical]
+
+    @property
+    def scale(self) -> Expr | None:
+        numeric = [variable.expr for variable in self.variables if not variable.categorical]
+        return product(numeric) if numeric else None
+
+
+def product(factors: list[Expr]) -> Expr:
+    return functools.reduce(lambda a, b: Expr("*", (a, b)), factors)
+
+
+class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
+    target: Variable
+    numbers: tuple[Variable, ...] = ()
+    factors: tuple[FactorTerm, ...] = ()
+    intercept: bool = True
+    missing: Literal["impute", "drop", "error"] = "impute"
+    where: Variable | None = None
+    weights: Variable | None = None
+    cluster: Variable | None = None
+    split_by: Variable | None = None
+    left_out: dict[str, str] = {}  # columns that the defaults passed over, and why
+    code_like: tuple[str, ...] = ()  # numeric features that look like codes or identifiers
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        column = len(self.numbers) + 1 + (self.weights is not None)
+        scales = []
+        for factor in self.factors:
+            scales.append(-1 if factor.scale is None else column)
+            column += factor.scale is not None
+        weight = -1 if self.weights is None else len(self.numbers) + 1
+        return Layout(len(self.numbers) + 1, tuple(scales), weight, self.cluster is not None)
+
+    @property
+    def features(self) -> list[Variable]:
+        return [*self.numbers, *(variable for factor in self.factors for variable in factor.variables)]
+
+    @property
+    def variables(self) -> list[Variable]:
+        others = (self.where, self.weights, self.cluster, self.split_by)
+        return [self.target, *self.features, *filter(None, others)]
+
+    def for_prediction(self) -> "Design":
+        return msgspec.structs.replace(self, where=None, weights=None, cluster=None, split_by=None)
+
+    @property
+    def transformed(self) -> bool:
+        """Whether the target is a function of a column, as in log(price), so that its scale differs."""
+        return self.target.expr.column is None and self.target.name.endswith(")")
+
+
+def needs_of(variables: Iterable[Variable]) -> tuple[Need, ...]:
+    return tuple(dict.fromkeys(need for variable in variables for need in variable.expr.needs()))

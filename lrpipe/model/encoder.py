@@ -1,0 +1,150 @@
+"""The one encoder, from typed batches to blocks, for training and prediction alike."""
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from lrpipe.model.batch import BadRow, Batch, Levels
+from lrpipe.model.design import JOINER, Design, FactorTerm, Variable
+from lrpipe.model.expression import evaluate
+from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.block import Block
+from lrpipe.numerics.labels import Labels, factorise
+from lrpipe.runtime import limits
+from lrpipe.runtime.errors import InputError, quoted
+
+FILTERED, NO_TARGET, INCOMPLETE = "a false --where", "no target", "a missing feature"
+BAD, NO_WEIGHT, NO_CLUSTER = "a parse error", "no weight", "no cluster"
+
+
+@dataclass
+class Tally:
+    """What became of the rows that were read."""
+
+    dropped: Counter[str] = field(default_factory=Counter)  # by reason
+    missing: Counter[str] = field(default_factory=Counter)  # missing or undefined values, by variable
+    bad_rows: list[BadRow] = field(default_factory=list)
+
+    @classmethod
+    def sum(cls, many: Iterable["Tally"]) -> "Tally":
+        total = cls()
+        for each in many:
+            total.dropped.update(each.dropped)
+            total.missing.update(each.missing)
+            total.keep_bad(each.bad_rows)
+        return total
+
+    def keep_bad(self, rows: Iterable[BadRow]) -> None:
+        self.bad_rows += list(rows)[: limits.BAD_ROWS_WRITTEN - len(self.bad_rows)]
+
+
+class Encoder:
+    """Encodes one batch. `block` has every row; `usable` says which ones a fit or a prediction may use."""
+
+    def __init__(self, design: Design, batch: Batch, labelled: bool = True) -> None:
+        self._design, self._batch, self._labelled = design, batch, labelled
+        variables = design.variables if labelled else design.features
+        self._computed = evaluate(list({v.expr: 0 for v in variables if v.expr.column is None}), batch)
+        self._gaps: dict[str, Array] = {}  # by feature, where it is missing
+
+        target = self._number(design.target) if labelled else np.zeros(batch.rows, np.float32)
+        columns = [*map(self._number, design.numbers), target]
+        self._named = [*design.numbers, design.target]
+        if design.weights:
+            columns.append(self._number(design.weights))
+            self._named.append(design.weights)
+        levels = [self._factor(factor, columns) for factor in design.factors]
+        if design.cluster:
+            levels.append(self.levels(design.cluster))
+
+        dtype = np.result_type(np.float32, *{column.dtype for column in columns})
+        values = np.stack(columns, dtype=dtype).T
+        codes = np.empty((batch.rows, len(levels)), np.int32)
+        for j, each in enumerate(levels):
+            codes[:, j] = each.codes
+        self.block = Block(design.layout, values, codes, Labels([each.labels for each in levels]))
+        for j in np.flatnonzero(self.block.extremes[2, : len(design.numbers)]):
+            self._gaps[design.numbers[j].name] = np.isnan(values[:, j])
+
+    def _number(self, variable: Variable) -> Array:
+        column = variable.expr.column
+        return self._computed[variable.expr].to_numpy() if column is None else self._batch.numbers[column]
+
+    def levels(self, variable: Variable) -> Levels:
+        column = variable.expr.column
+        return Levels.of(self._computed[variable.expr]) if column is None else self._batch.texts[column]
+
+    def _factor(self, factor: FactorTerm, columns: list[Array]) -> Levels:
+        parts = [self.levels(variable) for variable in factor.categories]
+        for variable, part in zip(factor.categories, parts):
+            if (missing := part.missing()) is not None:
+                self._gaps[variable.name] = missing
+        if numeric := [variable for variable in factor.variables if not variable.categorical]:
+            scale = functools.reduce(operator.mul, [self._number(v).astype(np.float64) for v in numeric])
+            absent = self._gaps[":".join(v.name for v in numeric)] = np.isnan(scale)
+            columns.append(np.where(absent, 1.0, scale))
+            self._named.append(Variable(factor.name, numeric[0].expr))
+            parts.append(Levels(absent.astype(np.int32), pl.Series(["", "missing"])))
+        return functools.reduce(_cross, parts)
+
+    def usable(self, tally: Tally) -> Array | None:
+        """The positions of the rows to use, or None for all. The others are counted by their first reason."""
+        keep = np.ones(self._batch.rows, bool)
+        tally.keep_bad(self._batch.bad.values())
+        for reason, lacking in self._reasons():
+            if count := int(np.count_nonzero(keep & lacking)):
+                tally.dropped[reason] += count
+                keep &= ~lacking
+        self._check_values(keep)
+        gaps = {name: found for name, gap in self._gaps.items() if (found := gap & keep).any()}
+        tally.missing.update({name: int(np.count_nonzero(gap)) for name, gap in gaps.items()})
+        if gaps and self._design.missing == "error":
+            name, gap = next(iter(gaps.items()))
+            raise InputError(
+                f"{self._batch.place(int(gap.argmax()))}, column {quoted(name)}: the value is missing. "
+                "Fill it in, or pass --missing impute or --missing drop."
+            )
+        if gaps and self._design.missing == "drop":
+            incomplete = functools.reduce(operator.or_, gaps.values())
+            tally.dropped[INCOMPLETE] += int(np.count_nonzero(incomplete))
+            keep &= ~incomplete
+        return None if keep.all() else np.flatnonzero(keep)
+
+    def _reasons(self) -> Iterable[tuple[str, Array]]:
+        design, block = self._design, self.block
+        if self._batch.bad:
+            yield BAD, np.isin(np.arange(len(block)), list(self._batch.bad))
+        if design.where:
+            yield FILTERED, np.nan_to_num(self._number(design.where)) == 0
+        if block.extremes[2, len(design.numbers)]:
+            yield NO_TARGET, np.isnan(block.target)
+        if design.weights:
+            yield NO_WEIGHT, np.nan_to_num(block.values[:, block.layout.weight]) == 0
+        if design.cluster and (missing := self.levels(design.cluster).missing()) is not None:
+            yield NO_CLUSTER, missing
+
+    def _check_values(self, keep: Array) -> None:
+        low, high, _ = self.block.extremes
+        floors = np.full(len(low), -limits.MAGNITUDE)
+        if self._design.weights:
+            floors[self.block.layout.weight] = 0
+        for j in np.flatnonzero((low < floors) | (high > limits.MAGNITUDE)):
+            column = self.block.values[:, j].astype(np.float64)
+            if len(rows := np.flatnonzero(keep & ((column < floors[j]) | (column > limits.MAGNITUDE)))):
+                value = column[rows[0]]
+                problem = f"is beyond ±{limits.MAGNITUDE:g}" if abs(value) > limits.MAGNITUDE else "is a negative weight"
+                raise InputError(
+                    f"{self._batch.place(int(rows[0]))}, column {quoted(self._named[j].name)}: {value:g} {problem}. "
+                    "Fix it, or leave such rows out with --where."
+                )
+
+
+def _cross(a: Levels, b: Levels) -> Levels:
+    codes, pairs = factorise(pl.Series(a.codes.astype(np.int64) * len(b.labels) + b.codes))
+    left, right = np.divmod(pairs.to_numpy(), len(b.labels))
+    return Levels(codes, a.labels.gather(left) + JOINER + b.labels.gather(right))

@@ -1,0 +1,173 @@
+"""The fitted model: plain data, stored as JSON."""
+
+import functools
+from typing import Any, Literal, TypeVar
+
+import msgspec
+import numpy as np
+
+from lrpipe.model.design import Design
+from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.basis import Basis
+from lrpipe.numerics.labels import Labels
+from lrpipe.numerics.linear import Linear
+from lrpipe.runtime.errors import InputError
+from lrpipe.runtime.settings import Settings
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+MODEL_FORMAT, MODEL_VERSION = "lrpipe-model", 1
+
+
+class Predictor(msgspec.Struct, frozen=True):
+    """A `Linear` as JSON, with the range and spread of each number in training."""
+
+    shift: list[float]
+    gaps: list[int]
+    labels: list[list[str]]
+    theta: list[float]
+    unseen: list[float]
+    low: list[float]
+    high: list[float]
+    mean: list[float]  # of every column of the basis
+    spread: list[float]  # likewise, the standard deviation
+
+
+class Inference(msgspec.Struct, frozen=True):
+    kind: Literal["classical", "robust", "clustered"]
+    std_errors: list[float | None]  # by term; None if aliased
+    df_model: int
+    df_residual: int
+    df_tests: int  # of t and F: one less than the clusters, if there are any
+    residual_sd: float | None
+    adjusted_r2: float | None
+    f_statistic: float | None
+    aic: float | None
+    bic: float | None
+    root: bytes  # little-endian float64 F, one row per column of the basis: var(fit at x) = ‖xᵀF‖²
+
+
+class Descent(msgspec.Struct, frozen=True):
+    """How an iterative solver fared."""
+
+    epochs: int
+    converged: bool
+    excess_cost: float | None  # as a share of the optimal cost, where the moments give it
+    monitor_at: list[int]  # rows seen
+    monitor_cost: list[float]
+
+
+class PenaltyPath(msgspec.Struct, frozen=True):
+    alphas: list[float]
+    effects: dict[str, list[float]]  # standardised coefficients of the leading terms, by alpha
+    nonzero: list[int]
+    cv_cost: list[float] | None = None
+    cv_spread: list[float] | None = None
+
+
+class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
+    format: str = MODEL_FORMAT
+    format_version: int = MODEL_VERSION
+    coefficients: dict[str, float]
+    aliased: list[str]
+    rows: int
+    dropped: dict[str, int]  # rows, by reason
+    missing: dict[str, int]  # missing or undefined values, by feature
+    solver: str
+    alpha: float
+    r2: float | None
+    rmse: float
+    condition: float | None
+    passes: int  # over the rows, the one for the moments included
+    importance: dict[str, float]  # by feature, the rise in mean squared error if it is dropped
+    checks: list[str]
+    inference: Inference | None
+    descent: Descent | None
+    path: PenaltyPath | None
+    settings: Settings
+    design: Design
+    columns: list[int]  # each term's column in the basis
+    predictor: Predictor
+
+    @functools.cached_property
+    def linear(self) -> Linear:
+        p = self.predictor
+        layout = self.design.for_prediction().layout
+        basis = Basis(layout, np.array(p.shift), np.array(p.gaps, dtype=np.int64), Labels.from_lists(p.labels))
+        sizes = (len(p.theta), len(p.shift), len(p.labels), len(p.unseen))
+        # Kernels do not check their indices, so an edited file must not reach them.
+        if sizes != (basis.size, layout.numbers, *[len(layout.scales)] * 2):
+            raise InputError("The model file is damaged: its parts differ in size. Fit the model again.")
+        return Linear(basis, np.array(p.theta), np.array(p.unseen))
+
+    @property
+    def std_errors(self) -> dict[str, float | None] | None:
+        return dict(zip(self.coefficients, self.inference.std_errors)) if self.inference else None
+
+    def covariance_root(self) -> Array:
+        if self.inference is None:
+            raise InputError(
+                "This model has no standard errors, so it gives no intervals. "
+                "Fit it with --solver exact, without --alpha or --half-life."
+            )
+        return np.frombuffer(self.inference.root, "<f8").reshape(len(self.predictor.theta), -1)
+
+    def overview(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {
+            "rows": self.rows,
+            "rows_dropped": sum(self.dropped.values()),
+            "dropped": self.dropped,
+            "missing": self.missing,
+            "left_out": self.design.left_out,
+            "target": self.design.target.name,
+            "solver": self.solver,
+            "coefficients": self.coefficients,
+            "std_errors": self.std_errors,
+            "aliased": self.aliased,
+            "r2": self.r2,
+            "rmse": self.rmse,
+            "alpha": self.alpha,
+            "epochs": self.descent and self.descent.epochs,
+            "converged": self.descent is None or self.descent.converged,
+            "excess_cost": self.descent and self.descent.excess_cost,
+            "passes": self.passes,
+            "condition": self.condition,
+            **{name: getattr(self.inference, name, None) for name in ("adjusted_r2", "f_statistic", "aic", "bic")},
+            "importance": self.importance,
+            "checks": self.checks,
+            "path": self.path,
+        }
+
+
+class _Stamp(msgspec.Struct):
+    format: str = ""
+    format_version: int = 0
+
+
+def format_of(content: bytes) -> str:
+    try:
+        return msgspec.json.decode(content, type=_Stamp).format
+    except msgspec.DecodeError:
+        return ""
+
+
+def decode_stored(content: bytes, kind: type[S], name: str, version: int, place: str) -> S:
+    """Read one of our JSON formats. A newer version is refused before anything else is looked at."""
+    what = name.replace("-", " ")
+    try:
+        stamp = msgspec.json.decode(content, type=_Stamp)
+        if stamp.format != name:
+            raise InputError(f"{place} is not an {what}.")
+        if stamp.format_version > version:
+            raise InputError(
+                f"{place} has format version {stamp.format_version}, and this lrpipe reads up to {version}. "
+                "Upgrade lrpipe to open it."
+            )
+        return msgspec.json.decode(content, type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"{place} is not an {what}, or is damaged: {error}.") from None
+
+
+def encode_stored(stored: msgspec.Struct) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(stored), indent=1)

@@ -1,0 +1,60 @@
+"""What a published version records besides its model."""
+
+from typing import Literal
+
+import msgspec
+
+
+class Scores(msgspec.Struct, frozen=True):
+    rows: int
+    rmse: float
+    mae: float
+    r2: float | None
+    baseline_rmse: float  # of always predicting the training mean
+
+
+class Curve(msgspec.Struct, frozen=True):
+    """Learning curves. A cost is half the mean squared residual, averaged over the folds."""
+
+    sizes: list[int]
+    train_cost: list[float]
+    cv_cost: list[float]
+    cv_spread: list[float]
+    verdict: Literal["more-data-helps", "plateau"]
+    enough_rows: int | None
+    rows: int  # training rows when it was drawn
+
+
+class CrossValidation(msgspec.Struct, frozen=True):
+    rmse: float
+    spread: float | None  # standard deviation over the folds; None if only one was fitted
+
+
+class Move(msgspec.Struct, frozen=True):
+    term: str
+    before: float | None  # None if the term is new
+    after: float | None  # None if it is gone
+
+
+class DropPoint(msgspec.Struct, frozen=True):
+    name: str
+    rows: int
+    content: str
+    rmse: float | None  # of this version, on the drop's rows in the evaluation sample
+    arrival_rmse: float | None  # of the model that was live when it came
+    shift: float | None  # the largest distance of a column's mean from the overall one, in standard deviations
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    version: int
+    created: str
+    drops: list[DropPoint]
+    added: list[str]
+    removed: list[str]
+    test: Scores | None
+    cross_validation: CrossValidation | None
+    curve: Curve | None
+    previous: int | None  # the version that was live, which `moved` and `gate` compare with
+    moved: list[Move]
+    gate: tuple[float, float] | None  # RMSE of the live and of this model on their common held-out rows
+    held: bool

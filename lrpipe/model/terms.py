@@ -1,0 +1,111 @@
+"""The terms of a fit: which columns of the moments get a coefficient, in what order, under what name."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from lrpipe.model.batch import MISSING
+from lrpipe.model.design import JOINER, Design, FactorTerm
+from lrpipe.model.expression import Expr
+from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.moments import Moments
+
+INTERCEPT = "Intercept"
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The terms that come from one feature or interaction."""
+
+    name: str
+    names: pl.Series
+    columns: Array  # in the basis of the moments
+    computed: bool = False  # a product or a function, which may be close to other terms by design
+    baseline: int = -1  # the column of a plain category's first level, where that has no term
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    groups: list[Group]
+
+    def __len__(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def sizes(self) -> list[int]:
+        return [len(group.columns) for group in self.groups]
+
+    @property
+    def names(self) -> list[str]:
+        names = [name for group in self.groups for name in group.names.to_list()]
+        if len(set(names)) == len(names):
+            return names
+        # A column may be named like another term, "Intercept" for one.
+        repeats = pl.DataFrame({"name": names}).select(pl.int_range(pl.len()).over("name")).to_series()
+        return [f"{name} ({repeat + 1})" if repeat else name for name, repeat in zip(names, repeats)]
+
+    @property
+    def columns(self) -> Array:
+        return np.concatenate([group.columns for group in self.groups]).astype(np.int64)
+
+    @property
+    def computed(self) -> Array:
+        return np.repeat([group.computed for group in self.groups], self.sizes)
+
+
+def choose_terms(design: Design, moments: Moments, penalised: bool) -> Terms:
+    """Terms in formula order, levels in sorted order."""
+    basis = moments.basis
+    placed = {-1: Group(INTERCEPT, pl.Series([INTERCEPT]), np.array([0]))} if design.intercept else {}
+    for j, number in enumerate(design.numbers):
+        names, columns = [number.name], [1 + j]
+        if basis.indicators[j] >= 0 and moments.gram[0, basis.indicators[j]] > 0:
+            names.append(f"{number.name}[missing]")
+            columns.append(basis.indicators[j])
+        computed = number.expr.column is None and _is_nonlinear(number.expr.walk())
+        placed[number.position] = Group(number.name, pl.Series(names), np.array(columns), computed)
+    for f, factor in enumerate(design.factors):
+        columns = np.arange(basis.starts[f], basis.starts[f + 1])
+        seen = moments.tally[columns - basis.dense, 0] > 0
+        placed[factor.position] = _levels(factor, basis.labels.lists[f].filter(seen), columns[seen], penalised)
+    return Terms([placed[position] for position in sorted(placed)])
+
+
+def _is_nonlinear(nodes: Iterable[Expr]) -> bool:
+    return any(node.op not in ("number", "time", "constant", "+", "-", "elapsed", "epoch") for node in nodes)
+
+
+def _ranks(labels: pl.Series) -> Array:
+    """Each label's place in sorted order: as numbers if all are, and with the missing level last."""
+    present = labels.replace(MISSING, None)
+    numeric = present.cast(pl.Float64, strict=False)
+    keys = numeric if numeric.null_count() == present.null_count() else present
+    frame = pl.DataFrame({"key": keys.fill_null(strategy="max"), "last": present.is_null(), "label": labels})
+    return frame.select(pl.struct("last", "key", "label").rank("dense")).to_series().to_numpy() - 1
+
+
+def _levels(factor: FactorTerm, labels: pl.Series, columns: Array, penalised: bool) -> Group:
+    plain = len(factor.variables) == 1
+    split = None if plain else labels.str.split(JOINER)
+    parts = (labels if split is None else split.list.get(i) for i in range(len(factor.categories)))
+    keep, keys, pieces = np.ones(len(labels), bool), [], []
+    for variable in factor.variables:
+        if not variable.categorical:
+            pieces.append(pl.lit(variable.name))
+            continue
+        part = next(parts)
+        keys.append(_ranks(part))
+        reduced = variable.reduced and not penalised
+        keep &= (keys[-1] > 0) | (not reduced)
+        pieces.append(pl.lit(variable.name + ("[T." if reduced else "[")) + part + "]")
+    names = pl.select(pl.concat_str(pieces, separator=":")).to_series()
+    if split is not None and factor.scale is not None:
+        absent = split.list.last() != ""
+        names = names + absent.replace_strict({True: "[missing]", False: ""}, return_dtype=pl.String)
+        keys.append(absent.to_numpy())
+    order = np.lexsort(keys)
+    order = order[keep[order]]
+    baseline = int(columns[~keep][0]) if plain and not keep.all() else -1
+    return Group(factor.name, names.gather(order), columns[order], factor.scale is not None, baseline)

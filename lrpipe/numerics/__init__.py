@@ -1,0 +1,1 @@
+"""Kernels, mergeable moments and factorisations. This layer knows only arrays."""

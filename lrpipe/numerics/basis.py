@@ -1,0 +1,71 @@
+"""The columns that moments and coefficients are expressed in."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.block import Block, Layout
+from lrpipe.numerics.labels import Labels
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """In order: a constant, the numbers, an indicator for each number with gaps, and all levels.
+
+    A number enters less its shift, and as 0 where it is missing. With shifts at the means, that is
+    mean imputation. The last number is the target.
+    """
+
+    layout: Layout
+    shift: Array
+    gaps: Array  # sorted positions of the numbers that have an indicator
+    labels: Labels  # of the factors
+
+    @property
+    def target(self) -> int:
+        return self.layout.numbers
+
+    @property
+    def dense(self) -> int:
+        return 1 + self.layout.numbers + len(self.gaps)
+
+    @functools.cached_property
+    def starts(self) -> Array:
+        """The first column of each factor, and then the size."""
+        return np.cumsum([self.dense, *self.labels.sizes], dtype=np.int64)
+
+    @property
+    def size(self) -> int:
+        return int(self.starts[-1])
+
+    @functools.cached_property
+    def indicators(self) -> Array:
+        """For each number, the column of its indicator, or -1."""
+        columns = np.full(self.layout.numbers, -1, dtype=np.int64)
+        columns[self.gaps] = np.arange(1 + self.layout.numbers, self.dense)
+        return columns
+
+    def levels(self, factor: int) -> slice:
+        return slice(self.starts[factor], self.starts[factor + 1])
+
+    def columns_in(self, other: "Basis") -> Array:
+        """Where each of these columns stands in `other`, or -1."""
+        maps = self.labels.maps_to(other.labels)
+        levels = [np.where(found < 0, -1, start + found) for start, found in zip(other.starts, maps)]
+        return np.concatenate([np.arange(1 + self.layout.numbers), other.indicators[self.gaps], *levels])
+
+    def expand(self, block: Block) -> Array:
+        """The rows as a plain matrix. Only for small slices: it builds the one-hot columns."""
+        out = np.zeros((len(block), self.size))
+        numbers = block.values[:, : self.layout.numbers] - self.shift
+        missing = np.isnan(numbers)
+        out[:, 0] = 1
+        out[:, 1 : 1 + self.layout.numbers] = np.where(missing, 0, numbers)
+        out[:, 1 + self.layout.numbers : self.dense] = missing[:, self.gaps]
+        codes = block.recoded(self.labels).codes
+        for f, scale in enumerate(block.layout.scales):
+            rows = np.flatnonzero(codes[:, f] >= 0)
+            out[rows, self.starts[f] + codes[rows, f]] = block.values[rows, scale] if scale >= 0 else 1
+        return out

@@ -1,0 +1,65 @@
+"""A linear function of encoded rows."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from lrpipe.numerics import rows
+from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.basis import Basis
+from lrpipe.numerics.block import Block
+from lrpipe.numerics.moments import Moments
+
+
+def row_arguments(basis: Basis, block: Block) -> tuple[Array, Array, Array, Array, Array, Array]:
+    """The leading arguments of every kernel in `rows`."""
+    codes = block.recoded(basis.labels).codes
+    return block.values, codes, basis.shift, basis.indicators, block.layout.scale_array, basis.starts
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """`theta` has -1 for the target, so that row · theta is prediction less target."""
+
+    basis: Basis
+    theta: Array
+    unseen: Array  # per factor, the effect of a level that the basis lacks
+
+    @classmethod
+    def fitted(cls, moments: Moments, theta: Array) -> "Linear":
+        """Coefficients fitted to `moments`. Unseen levels get their factor's row-weighted mean effect."""
+        basis = moments.basis
+        counts = np.concatenate([np.zeros(basis.dense), moments.tally[:, 0]])
+        levels = [basis.levels(f) for f in range(len(basis.labels.lists))]
+        return cls(basis, theta, np.array([theta[each] @ counts[each] / moments.rows for each in levels]))
+
+    def predict(self, block: Block) -> Array:
+        out = np.empty(len(block))
+        rows.predict(*row_arguments(self.basis, block), self.theta, self.unseen, out)
+        return out
+
+    def intercept(self, correction: Array | None = None) -> float:
+        """The prediction at zero, summed exactly. `correction` holds digits that theta has no room for."""
+        shifts = [1.0, *-self.basis.shift]
+        vectors = [self.theta] if correction is None else [self.theta, correction]
+        if not all(map(math.isfinite, self.theta[: len(shifts)])):
+            return math.nan
+        return float(sum(Fraction(a) * Fraction(b) for vector in vectors for a, b in zip(shifts, vector)))
+
+    def on(self, basis: Basis) -> Array:
+        """The same function as a vector over another basis."""
+        own, numbers = self.basis, 1 + self.basis.layout.numbers
+        theta = np.concatenate([np.zeros(basis.dense), np.repeat(self.unseen, basis.labels.sizes)])
+        found = basis.columns_in(own)
+        theta[found >= 0] = self.theta[found[found >= 0]]
+        moved = self.theta[1:numbers] * (basis.shift - own.shift)
+        theta[0] += moved.sum()
+        theta[numbers : basis.dense] -= moved[basis.gaps]
+        return theta
+
+    def squared_error(self, moments: Moments) -> float:
+        """Σ weight × residual² over the rows of complete moments."""
+        theta = self.on(moments.basis)
+        return max(0.0, float(theta @ moments.gram @ theta))

@@ -1,0 +1,188 @@
+"""Mergeable float64 moments: all that a least-squares fit needs to know about some rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lrpipe.numerics import tiles
+from lrpipe.numerics.arrays import Array, as_json, from_json
+from lrpipe.numerics.basis import Basis
+from lrpipe.numerics.block import Block, Layout
+from lrpipe.numerics.labels import Labels
+
+NARROW_COLUMNS = 128  # above this, BLAS beats the register kernel
+_NONE = np.empty(0)
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """Weighted cross-products of the columns of `basis`.
+
+    With more columns than the caller's limit, `gram` covers only the dense ones and the levels
+    keep just their `tally`. Such moments are not `complete`.
+    """
+
+    basis: Basis
+    rows: int
+    gram: Array
+    tally: Array  # per level: rows, Σ weight × value, Σ weight × value²
+    low: Array
+    high: Array
+    log_weights: float = 0.0
+
+    @property
+    def complete(self) -> bool:
+        return len(self.gram) == self.basis.size
+
+    @property
+    def weight(self) -> float:
+        return float(self.gram[0, 0])
+
+    @property
+    def sums(self) -> Array:
+        return np.concatenate([self.gram[0, : self.basis.dense], self.tally[:, 1]])
+
+    @property
+    def squares(self) -> Array:
+        return np.concatenate([self.gram.diagonal()[: self.basis.dense], self.tally[:, 2]])
+
+    @property
+    def observed(self) -> Array:
+        """For each number, the weight of the rows that have it."""
+        indicators = self.basis.indicators
+        weight = self.weight - np.where(indicators >= 0, self.gram[0, indicators], 0)
+        return np.where(self.low <= self.high, weight, 0)
+
+    @property
+    def target_mean(self) -> float:
+        return float(self.basis.shift[-1] + self.gram[0, self.basis.target] / self.weight)
+
+    def target_squares(self, about: float) -> float:
+        """Σ weight × (target - about)²."""
+        t, offset = self.basis.target, self.basis.shift[-1] - about
+        return max(0.0, float(self.gram[t, t] + 2 * offset * self.gram[0, t] + offset**2 * self.weight))
+
+    def scaled(self, factor: float) -> "Moments":
+        """The moments with every weight multiplied by `factor`."""
+        if factor == 1:
+            return self
+        return replace(self, gram=self.gram * factor, tally=self.tally * [1, factor, factor])
+
+    def on(self, basis: Basis, complete: bool = True) -> "Moments":
+        """The same moments in a basis that has all of these columns, and perhaps more."""
+        side = basis.size if complete and self.complete else basis.dense
+        gram, tally = np.zeros((side, side)), np.zeros((basis.size - basis.dense, 3))
+        self._add_to(basis, gram, tally)
+        return replace(self, basis=basis, gram=gram, tally=tally)
+
+    def _add_to(self, basis: Basis, gram: Array, tally: Array) -> None:
+        own, columns = self.basis, self.basis.columns_in(basis)
+        tally[columns[own.dense :] - basis.dense] += self.tally
+        side = own.size if len(gram) == basis.size else own.dense
+        moved, columns = self.gram[:side, :side].copy(), columns[:side]
+        # A number under the new shift is the old one plus `step` where it is observed.
+        step, numbers = own.shift - basis.shift, slice(1, 1 + own.layout.numbers)
+        for view in (moved, moved.T) if step.any() else ():
+            change = np.multiply.outer(step, view[0]) if view is moved else np.multiply.outer(view[0], step).T
+            change[own.gaps] = step[own.gaps, None] * (view[0] - view[1 + own.layout.numbers : own.dense])
+            view[numbers] += change
+        if np.array_equal(columns, np.arange(side)):
+            gram[:side, :side] += moved
+        else:
+            gram[np.ix_(columns, columns)] += moved
+
+    def to_arrays(self, prefix: str) -> dict[str, Any]:
+        """For storage. Products of two levels are mostly zero, so only the others are kept."""
+        dense = self.basis.dense
+        pairs = np.triu(self.gram[dense:, dense:])
+        cells = np.flatnonzero(pairs)
+        header = (self.rows, self.log_weights, self.basis.gaps.tolist(), self.basis.labels.to_lists())
+        pieces = (self.basis.shift, self.low, self.high, self.tally, self.gram[:dense], cells, pairs.flat[cells])
+        return {
+            f"{prefix}header": as_json((*header, len(self.gram))),
+            f"{prefix}numbers": np.concatenate([piece.ravel() for piece in pieces]),
+        }
+
+    @staticmethod
+    def from_arrays(layout: Layout, arrays: dict[str, Array], prefix: str) -> "Moments":
+        rows, log_weights, gaps, lists, side = from_json(arrays[f"{prefix}header"])
+        dense = 1 + layout.numbers + len(gaps)
+        sizes = [layout.numbers] * 3 + [3 * sum(map(len, lists)), dense * side]
+        shift, low, high, tally, top, pairs = np.split(arrays[f"{prefix}numbers"], np.cumsum(sizes))
+        gram = np.zeros((side, side))
+        gram[:dense] = top.reshape(dense, side)
+        gram[dense:, :dense] = gram[:dense, dense:].T
+        cells, products = pairs.reshape(2, -1)
+        i, j = np.divmod(cells.astype(np.int64), max(side - dense, 1))
+        gram[dense + i, dense + j] = gram[dense + j, dense + i] = products
+        basis = Basis(layout, shift, np.array(gaps, dtype=np.int64), Labels.from_lists(lists))
+        return Moments(basis, rows, gram, tally.reshape(-1, 3), low, high, log_weights)
+
+
+def merge_moments(many: Sequence[Moments], limit: int) -> Moments:
+    """The moments of all the rows, shifted to their means. Nothing is ever subtracted."""
+    many = [each for each in many if each.rows] or many[:1]
+    low, high = np.min([m.low for m in many], axis=0), np.max([m.high for m in many], axis=0)
+    shifts, observed = np.array([m.basis.shift for m in many]), np.array([m.observed for m in many])
+    offsets = np.array([m.gram[0, 1 : 1 + len(low)] for m in many])
+    anchor = shifts[observed.argmax(axis=0), np.arange(len(low))]
+    total = observed.sum(axis=0)
+    mean = anchor + ((shifts - anchor) * observed + offsets).sum(axis=0) / np.where(total > 0, total, 1)
+    gaps = np.unique(np.concatenate([m.basis.gaps for m in many]))
+    basis = Basis(many[0].basis.layout, mean, gaps, Labels.union([m.basis.labels for m in many]))
+    side = basis.size if basis.size <= limit and all(m.complete for m in many) else basis.dense
+    gram, tally = np.zeros((side, side)), np.zeros((basis.size - basis.dense, 3))
+    for each in many:
+        each._add_to(basis, gram, tally)
+    return Moments(basis, sum(m.rows for m in many), gram, tally, low, high, sum(m.log_weights for m in many))
+
+
+def moments_of(block: Block, limit: int, weights: Array | None = None) -> Moments:
+    """The moments of one block, under its own weights unless others are given."""
+    layout, log_weights = block.layout, 0.0
+    if weights is None and (weights := block.weights()) is not None and layout.weight >= 0:
+        log_weights = float(np.log(block.values[:, layout.weight], dtype=np.float64).sum())
+    low, high, missing = block.extremes[:, : layout.numbers]
+    labels = Labels(block.labels.lists[:-1]) if layout.clustered else block.labels
+    basis = Basis(layout, _centres(block), np.flatnonzero(missing), labels)
+    side = basis.size if basis.size <= limit else basis.dense
+    gram, tally = np.zeros((side, side)), np.zeros((basis.size - basis.dense, 3))
+    if layout.scales:
+        by_row = _NONE if weights is None else weights
+        pairs = gram if side > basis.dense else gram[:0]
+        arguments = (basis.shift, basis.gaps, by_row, layout.scale_array, basis.starts, tally, pairs)
+        tiles.add_levels(block.values, block.codes, *arguments)
+        gram += np.tril(gram, -1).T
+    gram[: basis.dense, : basis.dense] = _dense_gram(block, basis, weights)
+    return Moments(basis, len(block), gram, tally, low, high, log_weights)
+
+
+def _centres(block: Block) -> Array:
+    """A value near each number's mean, which is all that accuracy needs. Constants get their own."""
+    low, high, _ = block.extremes[:, : block.layout.numbers]
+    sample = block.values[:: 1 + len(block) // 256, : len(low)].astype(np.float64)
+    seen = ~np.isnan(sample)
+    mean = np.where(seen, sample, 0).sum(axis=0) / np.maximum(seen.sum(axis=0), 1)
+    return np.where(low <= high, np.minimum(np.maximum(mean, low), high), 0.0)
+
+
+def _dense_gram(block: Block, basis: Basis, weights: Array | None) -> Array:
+    dense, rows = basis.dense, len(block)
+    roots = _NONE if weights is None else np.sqrt(weights)
+    if dense <= NARROW_COLUMNS and rows > 4096:
+        out = np.zeros((-(-dense // 3) * 3,) * 2)
+        tiles.narrow_gram(block.values, basis.shift, basis.gaps, roots, out)
+        upper = np.triu(out[:dense, :dense])
+        return upper + np.triu(upper, 1).T
+    gram, step = np.zeros((dense, dense)), 512 if dense < 256 else 2048
+    tile = np.empty((dense, min(step, rows) + 8))  # the padding keeps rows off each other's cache sets
+    for start in range(0, rows, step):
+        count = min(step, rows - start)
+        tiles.load_tile(block.values, basis.shift, basis.gaps, start, count, tile)
+        filled = tile[:, :count]
+        if len(roots):
+            filled *= roots[start : start + count]
+        gram += filled @ filled.T
+    return gram

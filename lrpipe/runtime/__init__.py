@@ -1,0 +1,1 @@
+"""What every layer needs: errors, settings, paths, progress and the Dask engine."""

@@ -1,0 +1,155 @@
+"""Runs chunk-wise work as Dask graphs, on local threads or on a distributed cluster.
+
+Every reduction has a fixed tree and BLAS runs on one thread per task, so the same parts give the
+same bits wherever they run.
+"""
+
+import contextlib
+import contextvars
+import os
+import secrets
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import scipy.linalg  # noqa: F401  (its BLAS must be loaded before the thread limit is set)
+from threadpoolctl import ThreadpoolController
+
+from lrpipe.runtime import progress
+from lrpipe.runtime.errors import InputError
+from lrpipe.runtime.settings import Settings, parse_size
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+MB = 1_000_000
+LIBRARY_BYTES = 300 * MB  # the interpreter with NumPy, numba, Polars and Arrow at work
+PREFECT_BYTES = 180 * MB
+TASK_BYTES = 100 * MB  # one task's batches, or one pile and its permuted copy
+FAN_IN = 4
+
+_blas = ThreadpoolController()
+
+
+class Engine:
+    """Local threads. `--threads` and `--memory` limit how many tasks are in flight."""
+
+    workers = 1
+    local = True
+
+    def __init__(self, settings: Settings) -> None:
+        self.memory = settings.memory
+        self._fixed = LIBRARY_BYTES + (PREFECT_BYTES if "prefect" in sys.modules else 0)
+        self.spare_bytes = parse_size(settings.memory) - self._fixed
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        self.threads = settings.threads or cores or 1
+        self.plan(TASK_BYTES)
+
+    def plan(self, task_bytes: int, purpose: str = "This job") -> None:
+        """Keep as many tasks of this size in flight as fit, or refuse if one does not."""
+        if task_bytes > self.spare_bytes:
+            needed = -(-(self._fixed + task_bytes) // (10 * MB)) * 10
+            raise InputError(
+                f"{purpose} needs {needed:,} MB, and --memory is {self.memory}. Pass --memory {needed}MB."
+            )
+        self.threads = min(self.threads, self.spare_bytes // task_bytes)
+
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        return self.reduce(lambda item: [function(item)], items, _chain) if items else []
+
+    def reduce(self, function: Callable[[T], R], items: Sequence[T], merge: Callable[[list[R]], R]) -> R:
+        """Merge `function` of every item, neighbours first. There must be at least one item."""
+        if len(items) == 1 and self.local:
+            return function(items[0])
+        from dask.task_spec import DataNode, List, Task, TaskRef
+
+        name = secrets.token_hex(6)
+        shared = f"function-{name}"
+        graph: dict[Any, Any] = {shared: DataNode(shared, function)}
+        level: list[Any] = [(f"chunk-{name}", i) for i in range(len(items))]
+        for key, item in zip(level, items):
+            graph[key] = Task(key, run_task, TaskRef(shared), self._argument(item))
+        while len(level) > 1:
+            groups = [level[i : i + FAN_IN] for i in range(0, len(level), FAN_IN)]
+            level = [(f"merge-{name}", len(graph) + i) for i in range(len(groups))]
+            for key, group in zip(level, groups):
+                graph[key] = Task(key, run_task, merge, List(*map(TaskRef, group)))
+        result: R = self._compute(graph, level[0])
+        return result
+
+    def _argument(self, item: object) -> object:
+        from dask.task_spec import DataNode
+
+        return DataNode(None, item)
+
+    def _compute(self, graph: dict[Any, Any], key: Any) -> Any:
+        from dask.local import get_async
+
+        with ThreadPoolExecutor(self.threads) as pool, progress.cancelling():
+            return get_async(_in_context(pool), self.threads, graph, key)
+
+    def hold(self, load: Callable[[T], T], items: Sequence[T], size: int, mapped: bool) -> Sequence[T]:
+        """Items that are cheap to read again: loaded once if they fit and are not mapped files."""
+        return items if mapped or size > self.spare_bytes // 2 else self.map(load, items)
+
+    def check_visible(self, urls: Sequence[str], option: str) -> None:
+        """Refuse paths that the workers cannot see. Threads see whatever this process sees."""
+
+
+class Serial(Engine):
+    """The same trees, one task after another: for work that is itself a task."""
+
+    def __init__(self) -> None:
+        self.threads = 1
+
+    def reduce(self, function: Callable[[T], R], items: Sequence[T], merge: Callable[[list[R]], R]) -> R:
+        def subtree(start: int, span: int) -> R:
+            if span == 1:
+                return function(items[start])
+            starts = range(start, min(start + span, len(items)), span // FAN_IN)
+            return merge([subtree(each, span // FAN_IN) for each in starts])
+
+        return subtree(0, next(FAN_IN**depth for depth in range(64) if FAN_IN**depth >= len(items)))
+
+
+def read_ahead(function: Callable[[T], R], items: Iterable[T], depth: int) -> Iterator[R]:
+    """`function` of each item in order, computed on other threads at most `depth` items ahead."""
+    pending: deque[Future[R]] = deque()
+    with ThreadPoolExecutor(depth) as pool:
+        for item in items:
+            pending.append(_in_context(pool)(function, item))
+            if len(pending) > depth:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def run_task(function: Callable[[T], R], item: T) -> R:
+    return function(item)
+
+
+def single_threaded_blas() -> Any:
+    return _blas.limit(limits=1, user_api="blas")
+
+
+def _in_context(pool: ThreadPoolExecutor) -> Callable[..., Future[Any]]:
+    return lambda *call: pool.submit(contextvars.copy_context().run, *call)
+
+
+def _chain(lists: list[list[R]]) -> list[R]:
+    return [item for items in lists for item in items]
+
+
+@contextlib.contextmanager
+def start_engine(settings: Settings) -> Iterator[Engine]:
+    """The cluster at `--scheduler`, else an active `distributed.Client`, else local threads."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(single_threaded_blas())
+        if settings.scheduler or "distributed" in sys.modules:
+            from lrpipe.runtime.cluster import connect
+
+            yield stack.enter_context(connect(settings)) or Engine(settings)
+        else:
+            yield Engine(settings)

@@ -1,0 +1,55 @@
+"""The errors that users can act on, and the wording they share."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+
+
+class LrpipeError(Exception):
+    """A failure with a known cause and remedy. The command line prints it without a traceback."""
+
+
+class InputError(LrpipeError, ValueError):
+    """The data or the options are wrong, so trying again will not help."""
+
+
+class StorageError(LrpipeError):
+    """A disk, an object store or a cluster failed. Trying again may help."""
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from a file cannot drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def quoted(value: object, limit: int = 60) -> str:
+    text = str(value)
+    return '"' + printable(text if len(text) <= limit else text[:limit] + "…") + '"'
+
+
+def listed(names: Iterable[str], limit: int = 8) -> str:
+    every = list(names)
+    more = f" and {len(every) - limit:,} more" if len(every) > limit else ""
+    return ", ".join(printable(name[:80]) for name in every[:limit]) + more
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of the known names, or else lists them."""
+    by_lower = {option.lower(): option for option in known}
+    close = difflib.get_close_matches(name.lower(), by_lower, n=1)
+    if close:
+        return f"Did you mean {quoted(by_lower[close[0]])}?"
+    return f"There are: {listed(by_lower.values(), 12) or 'none'}."
+
+
+def require(module: str, extra: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise InputError(
+            f'{purpose} needs the {extra} extra. In lrpipe\'s source folder, run: pip install ".[{extra}]"'
+        )

@@ -1,0 +1,85 @@
+"""Progress and notes. The library reports here; whoever shows them installs a listener."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Protocol
+
+log = logging.getLogger("lrpipe")
+log.addHandler(logging.NullHandler())
+
+
+@dataclass
+class Activity:
+    """One pass over rows. `done` is for display only, so threads add to it without a lock."""
+
+    label: str
+    total: int | None
+    done: int = 0
+    detail: str = ""
+    started: float = field(default_factory=time.monotonic)
+
+
+class Listener(Protocol):
+    def show(self, activity: Activity | None) -> None: ...
+
+
+class Cancelled(Exception):
+    """Ends a thread's share of a graph that has already failed elsewhere."""
+
+
+listeners: list[Listener] = []
+_current: ContextVar[Activity | None] = ContextVar("activity", default=None)
+_failed: ContextVar[threading.Event | None] = ContextVar("failed", default=None)
+
+
+@contextlib.contextmanager
+def activity(label: str, total: int | None) -> Iterator[Activity]:
+    """Count the rows read inside the block. An activity within another counts toward the outer one."""
+    if (outer := _current.get()) is not None:
+        yield outer
+        return
+    current = Activity(label, total)
+    token = _current.set(current)
+    for listener in listeners:
+        listener.show(current)
+    try:
+        yield current
+    finally:
+        _current.reset(token)
+        for listener in listeners:
+            listener.show(None)
+
+
+def advance(rows: int) -> None:
+    """Count rows as read. This is also where a long task learns that it may stop."""
+    if (failed := _failed.get()) is not None and failed.is_set():
+        raise Cancelled
+    if (current := _current.get()) is not None:
+        current.done += rows
+
+
+@contextlib.contextmanager
+def cancelling() -> Iterator[None]:
+    """If the block fails, threads that it started stop at their next `advance`."""
+    token = _failed.set(failed := threading.Event())
+    try:
+        yield
+    finally:
+        failed.set()
+        _failed.reset(token)
+
+
+def note(message: str) -> None:
+    log.info(message)
+
+
+@contextlib.contextmanager
+def timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    seconds[stage] = round(seconds.get(stage, 0.0) + time.perf_counter() - start, 4)

@@ -1,0 +1,1 @@
+"""From moments and rows to coefficients."""

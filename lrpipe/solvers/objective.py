@@ -1,0 +1,165 @@
+"""What the gradient solvers share: the cost, its gradient, a preconditioner, and the verdict at the end."""
+
+import functools
+from collections.abc import Iterator
+from typing import NoReturn, Protocol
+
+import numpy as np
+
+from lrpipe.model.fitted import Descent
+from lrpipe.numerics import rows as kernels
+from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.basis import Basis
+from lrpipe.numerics.block import Block
+from lrpipe.numerics.factor import cholesky
+from lrpipe.numerics.linear import row_arguments
+from lrpipe.runtime.errors import InputError
+from lrpipe.runtime.settings import Settings
+from lrpipe.solvers.monitor import Monitor
+from lrpipe.solvers.passes import Rows, add_up
+from lrpipe.solvers.problem import Problem, Solution
+
+State = dict[str, Array]
+
+
+class Checkpoint(Protocol):
+    def load(self) -> State | None: ...
+
+    def due(self) -> bool: ...
+
+    def save(self, state: State) -> None: ...
+
+
+def gradient_sums(basis: Basis, theta: Array, blocks: Iterator[Block]) -> tuple[Array, float]:
+    sums, squares = np.zeros(basis.size), 0.0
+    for block in blocks:
+        values, *arguments = row_arguments(basis, block)
+        weights = block.weights()
+        by_row = np.empty(0) if weights is None else weights
+        squares += kernels.gradient(np.ascontiguousarray(values), *arguments, basis.gaps, by_row, theta, sums)
+    return sums, squares
+
+
+class Objective:
+    """Half the mean squared residual, plus the ridge penalty."""
+
+    def __init__(self, problem: Problem, rows: Rows, alpha: float, settings: Settings) -> None:
+        self.problem, self.rows, self.alpha, self.settings = problem, rows, alpha, settings
+        self.ridge = alpha * problem.penalty_scales(settings.standardize) ** 2
+        # Terms that the moments have all products of. The other levels are known only one factor at a time.
+        self.known = np.flatnonzero(problem.columns < len(problem.moments.gram))
+        self.factor = cholesky(self.hessian(self.known))
+        self.baseline = problem.moments.target_squares(0.0) / (2 * problem.weight)  # the cost at θ = 0
+        variance = problem.spreads[problem.basis.target] ** 2
+        self.floor = max(1e-10 * variance, 1e-28 * self.baseline, 1e-300)  # below this, a cost is rounding
+
+    def hessian(self, terms: Array) -> Array:
+        live = self.problem.live[terms]
+        hessian: Array = self.problem.gram_of(terms) / self.problem.weight + np.diag(self.ridge[terms] * live)
+        return hessian
+
+    def _sums(self, theta: Array) -> tuple[Array, float]:
+        sums, squares = self.rows.reduce("Gradient", functools.partial(gradient_sums, self.problem.basis, theta), add_up)
+        return sums, squares
+
+    def _with_penalty(self, beta: Array, sums: Array, squares: float) -> tuple[float, Array]:
+        weight = self.problem.weight
+        return float(squares / weight + self.ridge @ beta**2) / 2, self.problem.project(sums) / weight + self.ridge * beta
+
+    def from_rows(self, beta: Array) -> tuple[float, Array]:
+        """The cost and its gradient, by one pass."""
+        return self._with_penalty(beta, *self._sums(self.problem.theta(beta)))
+
+    def at(self, beta: Array) -> tuple[float, Array]:
+        """The same, without a pass where the moments are complete."""
+        if not self.problem.moments.complete:
+            return self.from_rows(beta)
+        theta = self.problem.theta(beta)
+        sums = self.problem.moments.gram @ theta
+        return self._with_penalty(beta, sums, max(0.0, float(theta @ sums)))
+
+    def curvature(self, direction: Array) -> Array:
+        """Hessian × direction, by one pass."""
+        return self._with_penalty(direction, *self._sums(self.problem.lift(direction)))[1]
+
+    @functools.cached_property
+    def _factor_blocks(self) -> list[tuple[slice, Array, Array]]:
+        """Within one factor the Hessian is diagonal less a rank-one term, which inverts in closed form."""
+        problem, blocks, start = self.problem, [], 0
+        squares = problem.moments.squares / problem.weight
+        for size in problem.terms.sizes:
+            terms, start = slice(start, start + size), start + size
+            columns = problem.columns[terms]
+            if size and columns[0] >= len(problem.moments.gram):
+                diagonal = squares[columns] + self.ridge[terms]
+                inverse = problem.live[terms] / np.where(diagonal > 0, diagonal, 1)
+                centre = problem.centres[columns]
+                blocks.append((terms, inverse, inverse * centre / np.sqrt(max(1 - inverse @ centre**2, 1e-10))))
+        return blocks
+
+    def precondition(self, gradient: Array) -> Array:
+        out = np.zeros(len(gradient))
+        out[self.known] = self.factor.solve(gradient[self.known])
+        for terms, inverse, update in self._factor_blocks:
+            out[terms] = inverse * gradient[terms] + update * (update @ gradient[terms])
+        return out
+
+    def excess(self, cost: float, gradient: Array) -> float:
+        """How far the cost is above its minimum, as a share of that. An estimate unless moments are complete."""
+        above = float(gradient @ self.precondition(gradient)) / 2
+        return above / max(cost - above, self.floor)
+
+    def check(self, cost: float, limit: float = 1e12) -> None:
+        if not cost <= limit * max(self.baseline, self.floor):
+            self.diverged(cost)
+
+    def diverged(self, cost: float) -> NoReturn:
+        option = "--decay" if self.settings.decay else "--learning-rate"
+        remedy = f"Lower {option}, or leave it out" if self.settings.textbook else "Use --solver exact or cg"
+        grown = f"rose from {self.baseline:.3g} to {cost:.3g}" if np.isfinite(cost) else "overflowed"
+        raise InputError(f"Training diverged: the cost {grown}, because the steps are too long. {remedy}.")
+
+    def finish(self, beta: Array, epochs: int, tolerance: float, monitor: Monitor) -> Solution:
+        cost, gradient = self.at(beta)
+        self.check(cost, 1.5)
+        excess, complete = self.excess(cost, gradient), self.problem.moments.complete
+        descent = Descent(epochs, excess <= tolerance, excess if complete else None, *monitor.points())
+        dead = np.flatnonzero(~self.problem.live)
+        # A given rate updates every column, so collinear ones share their effect and none is aliased.
+        collinear = [] if self.settings.textbook else np.delete(self.known, self.factor.kept)
+        return Solution(
+            self.problem.linear(beta),
+            max(0.0, 2 * cost - float(self.ridge @ beta**2)) * self.problem.weight,
+            np.union1d(dead, collinear).astype(np.int64),
+            alpha=self.alpha,
+            descent=descent,
+        )
+
+    def start(self, theta: Array | None) -> Array:
+        """Coefficients to begin from: the textbook's zeros, a live model's, or the mean."""
+        problem = self.problem
+        if self.settings.textbook:
+            zero = np.zeros(problem.basis.size)
+            zero[0] = -problem.basis.shift[-1]
+            return problem.beta(zero)
+        beta = np.zeros(len(problem))
+        if theta is not None:
+            warm = problem.beta(theta)
+            warm[np.delete(self.known, self.factor.kept)] = 0
+            beta = min(beta, warm, key=lambda candidate: self.at(candidate)[0])
+        return beta
+
+    def rates(self, updates: Array) -> Array:
+        """The given rate at each of these update counts."""
+        if self.settings.decay:
+            return self.settings.decay[0] / (updates + self.settings.decay[1])
+        return np.full(len(updates), self.settings.learning_rate)
+
+    @functools.cached_property
+    def textbook_units(self) -> tuple[Array, Array]:
+        """Per term, the mean that the textbook leaves in, and its scale: it standardises only numbers."""
+        problem = self.problem
+        numeric = (problem.columns > 0) & (problem.columns < problem.basis.target)
+        spreads = problem.spreads[problem.columns]
+        offsets = np.where(numeric, 0, problem.centres[problem.columns])
+        return offsets, problem.live / np.where(numeric & (spreads > 0), spreads, 1)

@@ -1,0 +1,118 @@
+"""Passes over the rows, each a Dask map-reduce."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from lrpipe.numerics.block import Block, Layout, Loaded, Part, block_rows
+from lrpipe.numerics.labels import Labels
+from lrpipe.numerics.moments import Moments, merge_moments, moments_of
+from lrpipe.runtime import progress
+from lrpipe.runtime.engine import Engine
+
+R = TypeVar("R")
+P = TypeVar("P", bound=Part)
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    """Small parts that share one task."""
+
+    parts: Sequence[Part]
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+    def blocks(self) -> Iterator[Block]:
+        return (block for part in self.parts for block in part.blocks())
+
+
+def bundled(parts: Iterable[P], rows: int, most: int = 64) -> list[list[P]]:
+    """Consecutive parts, grouped until they have `rows` rows."""
+    groups: list[list[P]] = [[]]
+    held = 0
+    for part in parts:
+        if held >= rows or len(groups[-1]) >= most:
+            groups.append([])
+            held = 0
+        groups[-1].append(part)
+        held += part.rows
+    return groups
+
+
+class Rows:
+    """Rows that can be read again. `strips` holds, for each drop, its parts in stored order."""
+
+    def __init__(self, engine: Engine, layout: Layout, strips: Sequence[Sequence[Part]], mapped: bool = True) -> None:
+        self.engine, self.layout, self.strips, self._mapped = engine, layout, strips, mapped
+        parts = [part for strip in strips for part in strip]
+        self.count = sum(part.rows for part in parts)
+        self.task_rows = 3 * block_rows(layout.width + layout.code_width)
+        self._tasks: Sequence[Part] = [Bundle(group) for group in bundled(parts, self.task_rows)]
+        self.passes = 0
+
+    def reduce(self, label: str, function: Callable[[Iterator[Block]], R], merge: Callable[[list[R]], R]) -> R:
+        self.passes += 1
+        with progress.activity(label, self.count):
+            return self.engine.reduce(functools.partial(_on_blocks, function), self._tasks, merge)
+
+    def hold(self, labels: Labels) -> None:
+        """Prepare for many passes: keep the rows in memory or on the workers, if that helps and they fit."""
+        size = self.count * (8 * self.layout.width + 4 * self.layout.code_width)
+        self._tasks = self.engine.hold(functools.partial(_load, labels), self._tasks, size, self._mapped)
+
+    def moments(self, limit: int) -> Moments:
+        summarise = functools.partial(summarise_blocks, self.layout, limit)
+        return self.reduce("Moments", summarise, functools.partial(merge_moments, limit=limit))
+
+
+def _on_blocks(function: Callable[[Iterator[Block]], R], part: Part) -> R:
+    return function(part.blocks())
+
+
+def _load(labels: Labels, part: Part) -> Part:
+    recoded = (block.recoded(labels) for block in part.blocks())
+    return Loaded.of(replace(block, values=block.values.copy()) for block in recoded)
+
+
+def coalesced(blocks: Iterable[Block]) -> Iterator[Block]:
+    """The same rows, with runs of tiny blocks joined so that they pay for one block's overhead."""
+    waiting: list[Block] = []
+    for block in blocks:
+        tiny = block.values.size < 50_000
+        if waiting and (not tiny or block.factor != waiting[0].factor or len(waiting) == 40):
+            yield replace(Block.join(waiting), factor=waiting[0].factor)
+            waiting = []
+        if tiny:
+            waiting.append(block)
+        else:
+            yield block
+    if waiting:
+        yield replace(Block.join(waiting), factor=waiting[0].factor)
+
+
+def summarise_blocks(layout: Layout, limit: int, blocks: Iterable[Block]) -> Moments:
+    each = (moments_of(block, limit) for block in coalesced(blocks))
+    return accumulate(each, limit) or moments_of(Block.empty(layout), limit)
+
+
+def accumulate(many: Iterable[Moments], limit: int) -> Moments | None:
+    """Merge a stream of moments a few at a time, so that memory stays bounded."""
+    held: list[Moments] = []
+    for each in many:
+        held.append(each)
+        if len(held) == (8 if len(each.gram) < 300 else 2):
+            held = [merge_moments(held, limit)]
+    return merge_moments(held, limit) if len(held) > 1 else held[0] if held else None
+
+
+def add_up(results: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+    """Merge results that are tuples of sums."""
+    return tuple(sum(parts[1:], parts[0]) for parts in zip(*results))
+
+
+def merge_groups(limit: int, results: list[list[Moments]]) -> list[Moments]:
+    """Merge lists of moments, one for each fold, position by position."""
+    return [accumulate((each for each in group if each.rows), limit) or group[0] for group in zip(*results)]

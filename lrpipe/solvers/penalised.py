@@ -1,0 +1,123 @@
+"""Ridge, lasso and elastic net from the moments, with their path and its cross-validation."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lrpipe.model.fitted import PenaltyPath
+from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.factor import cholesky
+from lrpipe.numerics.moments import Moments, merge_moments
+from lrpipe.numerics.updates import coordinate_descent
+from lrpipe.runtime import progress
+from lrpipe.runtime.errors import InputError
+from lrpipe.runtime.settings import Settings
+from lrpipe.solvers.problem import Problem, Solution
+
+PATH_LENGTH = 100
+SHOWN_TERMS = 12
+
+
+class Quadratic:
+    """The cost as a function of the penalised coefficients, in the units in which they are penalised."""
+
+    def __init__(self, problem: Problem, settings: Settings) -> None:
+        scales = problem.penalty_scales(settings.standardize)
+        self.problem, self.l1_ratio = problem, settings.l1_ratio
+        self.free = np.flatnonzero((scales > 0) & problem.live)
+        self.scales = scales[self.free]
+        self.gram = problem.gram_of(self.free) / np.multiply.outer(self.scales, self.scales * problem.weight)
+        self.right = problem.right[self.free] / (self.scales * problem.weight)
+        self.variance = problem.moments.target_squares(problem.moments.target_mean) / problem.weight
+
+    def grid(self) -> Array:
+        """From a penalty that leaves nothing to one that hardly matters."""
+        if self.l1_ratio:
+            top = np.abs(self.right).max(initial=0) / self.l1_ratio or 1.0
+            return np.geomspace(top, top * 1e-5 * self.l1_ratio, PATH_LENGTH)
+        diagonal = self.gram.diagonal() if len(self.free) else np.ones(1)
+        return np.geomspace(1e3 * diagonal.max(), 1e-7 * diagonal.min(), PATH_LENGTH)
+
+    def path(self, alphas: Array) -> Array:
+        """A column of coefficients over all terms for each alpha."""
+        if self.l1_ratio:
+            current = np.zeros(len(self.free))
+            columns = np.array([self._descend(alpha, current, [1e-10])[0].copy() for alpha in alphas]).T
+        else:
+            values, vectors = np.linalg.eigh(self.gram)
+            columns = vectors @ ((vectors.T @ self.right)[:, None] / np.add.outer(np.maximum(values, 0), alphas))
+        betas = np.zeros((len(self.problem), len(alphas)))
+        betas[self.free] = columns / self.scales[:, None]
+        return betas
+
+    def solve(self, alpha: float, start: Array | None = None) -> Array:
+        if self.l1_ratio:
+            current = np.zeros(len(self.free)) if start is None else start[self.free] * self.scales
+            found, optimal = self._descend(alpha, current, [1e-10, 1e-14, 1e-18, *[1e-26] * 30], polish=True)
+            if not optimal:
+                progress.note("The lasso did not settle: some features are nearly collinear. Lower --l1-ratio.")
+        else:
+            found = cholesky(self.gram + alpha * np.eye(len(self.free))).solve(self.right)
+        beta = np.zeros(len(self.problem))
+        beta[self.free] = found / self.scales
+        return beta
+
+    def _descend(self, alpha: float, beta: Array, tolerances: list[float], polish: bool = False) -> tuple[Array, bool]:
+        l1, l2, settled = alpha * self.l1_ratio, alpha * (1 - self.l1_ratio), False
+        for tolerance in tolerances:
+            settled = coordinate_descent(self.gram, self.right, l1, l2, beta, tolerance * self.variance)
+            if polish and (exact := self._on_support(beta, l1, l2)) is not None:
+                return exact, True
+            if settled and tolerance == tolerances[-1]:
+                break
+        return beta, settled
+
+    def _on_support(self, beta: Array, l1: float, l2: float) -> Array | None:
+        """The exact optimum, if `beta` already has the right signs."""
+        active, exact = np.flatnonzero(beta), np.zeros(len(beta))
+        block = self.gram[np.ix_(active, active)] + l2 * np.eye(len(active))
+        exact[active] = cholesky(block).solve(self.right[active] - l1 * np.sign(beta[active]))
+        slack = np.abs(self.right - self.gram @ exact)[beta == 0]
+        return exact if (np.sign(exact) == np.sign(beta)).all() and (slack <= l1 * (1 + 1e-9)).all() else None
+
+
+def _fold_costs(problem: Problem, folds: Sequence[Moments], alphas: Array, settings: Settings) -> Array:
+    """Each fold's cost under the path fitted to the other folds."""
+    folds = [fold for fold in folds if fold.rows]
+    if len(folds) < 2:
+        raise InputError("--alpha auto needs rows in at least two folds. Give a number instead.")
+    costs = []
+    for k, fold in enumerate(folds):
+        rest = Problem(problem.design, merge_moments([*folds[:k], *folds[k + 1 :]], problem.basis.size), True)
+        thetas = np.array([rest.linear(beta).on(fold.basis) for beta in Quadratic(rest, settings).path(alphas).T])
+        costs.append(((thetas @ fold.gram) * thetas).sum(axis=1) / (2 * fold.weight))
+    return np.array(costs)
+
+
+def choose_penalty(problem: Problem, folds: Sequence[Moments], settings: Settings) -> tuple[float, PenaltyPath, Array]:
+    """Alpha, the whole path, and the coefficients on it that are nearest to alpha's."""
+    quadratic = Quadratic(problem, settings)
+    alphas = quadratic.grid()
+    betas = quadratic.path(alphas)
+    cv_cost = cv_spread = None
+    if settings.alpha == "auto":
+        costs = _fold_costs(problem, folds, alphas, settings)
+        cv_cost, cv_spread = costs.mean(axis=0).tolist(), costs.std(axis=0, ddof=1).tolist()
+        alpha = float(alphas[np.argmin(cv_cost)])
+    else:
+        alpha = settings.alpha
+    effects, names = betas * problem.spreads[problem.columns, None], problem.terms.names
+    leading = [j for j in np.argsort(-np.abs(effects).sum(axis=1))[:SHOWN_TERMS] if problem.columns[j]]
+    path = PenaltyPath(
+        alphas=alphas.tolist(),
+        effects={names[j]: effects[j].tolist() for j in leading},
+        nonzero=np.count_nonzero(betas, axis=0).tolist(),
+        cv_cost=cv_cost,
+        cv_spread=cv_spread,
+    )
+    return alpha, path, betas[:, np.abs(np.log(alphas / alpha)).argmin()]
+
+
+def solve_penalised(problem: Problem, alpha: float, settings: Settings, start: Array | None = None) -> Solution:
+    linear = problem.linear(Quadratic(problem, settings).solve(alpha, start))
+    return Solution(linear, linear.squared_error(problem.moments), np.flatnonzero(~problem.live), alpha=alpha)

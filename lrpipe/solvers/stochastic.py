@@ -1,0 +1,145 @@
+"""Stochastic and mini-batch gradient descent over streamed buffers."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.block import Block
+from lrpipe.numerics.updates import stochastic_steps
+from lrpipe.runtime import progress
+from lrpipe.runtime.engine import TASK_BYTES, read_ahead
+from lrpipe.solvers.coordinates import Coordinates, textbook_coordinates, whitened_coordinates
+from lrpipe.solvers.monitor import Monitor
+from lrpipe.solvers.objective import Checkpoint, Objective, State
+from lrpipe.solvers.problem import Solution
+from lrpipe.solvers.stream import Buffer, epoch_buffers
+
+TOLERANCE = 2e-4  # where to stop, as a share of the optimal cost
+CLOSE_ENOUGH = 1e-3  # what counts as converged when the epochs run out first
+TILE_CELLS = 600_000
+
+Tile = tuple[Array, Array, Array, Array, bool]  # the kernel's rows and weights; whether a buffer ends here
+
+
+@dataclass(frozen=True, eq=False)
+class Trainer:
+    """The update rule. It holds no rows, so that it can travel to a worker."""
+
+    coordinates: Coordinates
+    batch: int
+    rate: float  # constant, or C1 if `decay` is set
+    decay: float | None
+    implicit: bool
+    mean_weight: float
+    monitor_every: int
+    stride: int  # updates between two points of the average
+
+    def _tiles(self, buffers: Sequence[Buffer], depth: int) -> Iterator[Tile]:
+        """Buffers are mixed ahead on one thread, and their tiles transformed ahead on others."""
+        labels = self.coordinates.basis.labels
+        step = max(1, TILE_CELLS // len(self.coordinates.dense) // self.batch) * self.batch
+
+        def cut() -> Iterator[tuple[Block, Array, bool]]:
+            for block, weights in read_ahead(lambda buffer: buffer.mix(labels), buffers, 1):
+                for start in range(0, len(block), step):
+                    by_row = np.empty(0) if weights is None else weights[start : start + step] / self.mean_weight
+                    yield block.slice(start, start + step), by_row, start + step >= len(block)
+
+        return read_ahead(lambda tile: (*self.coordinates.rows(tile[0]), tile[1], tile[2]), cut(), depth)
+
+    def train(self, state: State, buffers: Sequence[Buffer], average_after: int, depth: int) -> Iterator[State]:
+        """The state after each buffer. Points enter the average once `average_after` rows are done."""
+        c, monitor = self.coordinates, Monitor(self.monitor_every, state)
+        point, total = state["point"].copy(), state["total"].copy()
+        updates, averaged, done = int(state["updates"]), float(state["averaged"]), 0
+        for dense, slots, entries, weights, ends_buffer in self._tiles(buffers, depth):
+            counts = np.arange(updates, updates + -(-len(dense) // self.batch), dtype=np.float64)
+            rates = np.full(len(counts), self.rate) if self.decay is None else self.rate / (counts + self.decay)
+            stride = min(self.stride, len(counts)) if self.implicit and done >= average_after else 0
+            costs = np.empty(len(dense))
+            rule = (rates, self.batch, float(self.implicit), c.ridge, c.ridge_per_row)
+            averaged += stochastic_steps(dense, slots, entries, weights, *rule, point, stride, total, costs)
+            updates, done = updates + len(counts), done + len(dense)
+            with np.errstate(all="ignore"):
+                monitor.add_rows(costs)
+            if ends_buffer:
+                counters = {"updates": np.array(updates), "averaged": np.array(averaged)}
+                yield state | monitor.state() | counters | {"point": point.copy(), "total": total.copy()}
+
+    def train_share(self, state: State, average_after: int, share: Sequence[Buffer]) -> tuple[int, State]:
+        *_, state = self.train(state, share, average_after, 1)
+        return sum(buffer.rows for buffer in share), state
+
+
+def _trainer(objective: Objective, solver: str) -> Trainer:
+    settings, count = objective.settings, objective.problem.moments.rows
+    batch = min(count, 1 if solver == "sgd" else settings.batch_size or 10)
+    if settings.textbook:
+        coordinates = textbook_coordinates(objective)
+        rate, decay = settings.decay or (settings.learning_rate or 0.0, None)
+    else:
+        # Per row, the rate starts at 1/(4 × terms) and has halved after `horizon` rows.
+        coordinates = whitened_coordinates(objective)
+        horizon = max(count / 20, 50 * coordinates.size, 25 * batch)
+        rate = max(horizon / (4 * coordinates.size), 12.5)
+        decay = max(horizon / batch, 2 * rate)
+    stride = max(1, min(count // 8, max(16, len(coordinates.level_scales) // 4)) // batch)
+    mean_weight, every = objective.problem.weight / count, settings.monitor_every or 1000
+    return Trainer(coordinates, batch, rate, decay, not settings.textbook, mean_weight, every, stride)
+
+
+def _average(results: list[tuple[int, State]]) -> State:
+    """One state from those of several shares, each weighted by its rows."""
+    weights = np.array([rows for rows, _ in results]) / sum(rows for rows, _ in results)
+    names = ("point", "total", "averaged")
+    return results[0][1] | {name: sum(w * state[name] for w, (_, state) in zip(weights, results)) for name in names}
+
+
+def descend_stochastic(objective: Objective, start: Array, checkpoint: Checkpoint | None, solver: str) -> Solution:
+    settings, rows, problem = objective.settings, objective.rows, objective.problem
+    trainer = _trainer(objective, solver)
+    coordinates, engine = trainer.coordinates, rows.engine
+    engine.plan(max(TASK_BYTES, 40 * trainer.batch * len(coordinates.dense)), "This --batch-size")
+    most = settings.epochs or int(np.clip(2e7 // problem.moments.rows, 20, 2000))
+    point = np.zeros(coordinates.size) if settings.textbook else coordinates.from_theta(problem.theta(start))
+    fresh = dict.fromkeys(("updates", "averaged", "epoch", "buffer"), np.array(0))
+    fresh |= {"point": point, "total": np.zeros(len(point))} | Monitor(1).state()
+    state = (checkpoint and checkpoint.load()) or fresh
+    if engine.workers > 1:
+        progress.note(f"On a cluster, {solver} trains on each worker's share and averages the models every epoch.")
+
+    with progress.activity("Training", rows.count * most if settings.epochs else None) as activity:
+        while True:
+            epoch = int(state["epoch"])
+            # The average covers the second half of a given number of epochs, or else of a power of two.
+            restart = epoch == most // 2 if settings.epochs else epoch & (epoch - 1) == 0
+            if restart and not state["buffer"]:
+                state |= {"total": fresh["total"], "averaged": fresh["averaged"]}
+            buffers = epoch_buffers(rows, settings.seed, epoch, trainer.batch)
+            for reached in _epoch(trainer, objective, state, buffers, rows.count // 2 * (most == 1)):
+                state, latest = reached, Monitor(1, reached).latest
+                objective.check(np.nan_to_num(latest) if np.isfinite(state["point"]).all() else np.inf)
+                activity.detail = f"epoch {epoch + 1}, cost {latest:.6g}"
+                if checkpoint and checkpoint.due():
+                    checkpoint.save(state)
+            state |= {"epoch": np.array(epoch + 1), "buffer": np.array(0)}
+            point = state["total"] / state["averaged"] if state["averaged"] else state["point"]
+            beta = problem.beta(coordinates.to_theta(point))
+            if epoch + 1 == most or (epoch and not settings.epochs and objective.excess(*objective.at(beta)) <= TOLERANCE):
+                return objective.finish(beta, epoch + 1, CLOSE_ENOUGH, Monitor(1, state))
+
+
+def _epoch(trainer: Trainer, objective: Objective, state: State, buffers: list[Buffer], after: int) -> Iterator[State]:
+    """The states along what is left of one epoch."""
+    engine, first = objective.rows.engine, int(state["buffer"])
+    if engine.local:
+        after -= sum(buffer.rows for buffer in buffers[:first])
+        for done, reached in enumerate(trainer.train(state, buffers[first:], after, engine.threads), first + 1):
+            yield reached | {"buffer": np.array(done)}
+    elif left := buffers[first:]:
+        shares = [left[i :: engine.workers] for i in range(min(engine.workers, len(left)))]
+        results = engine.map(functools.partial(trainer.train_share, state, after // len(shares)), shares)
+        yield _average(results) | {"buffer": np.array(len(buffers))}

@@ -1,0 +1,1 @@
+"""From files and in-memory tables to typed batches."""

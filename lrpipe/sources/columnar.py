@@ -1,0 +1,228 @@
+"""Parquet, Arrow IPC and in-memory tables."""
+
+import abc
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from lrpipe.numerics.block import block_rows
+from lrpipe.runtime import paths
+from lrpipe.runtime.engine import Engine, read_ahead
+from lrpipe.runtime.errors import InputError, printable
+from lrpipe.sources.files import File
+from lrpipe.sources.table import Piece, Raw, tidy_names
+
+PIECE_ROWS = 1_000_000
+HUGE_GROUP_ROWS = 8_000_000
+
+
+def to_series(array: Any) -> pl.Series:
+    if isinstance(array, pl.Series):
+        return array
+    kind = array.type
+    if pa.types.is_dictionary(kind):
+        return to_series(array.dictionary).gather(pl.Series(array.indices))
+    if pa.types.is_float16(kind):
+        array = array.cast(pa.float32())
+    elif pa.types.is_decimal(kind) and not pa.types.is_decimal128(kind):
+        return pl.Series(array.cast(pa.string())).cast(pl.Float64)
+    series = pl.Series(array)
+    if series.dtype == pl.Binary:  # old writers store text without saying so
+        return pl.Series([value and value.decode(errors="backslashreplace") for value in series], dtype=pl.String)
+    return series.cast(pl.String) if series.dtype == pl.Null else series
+
+
+def _is_flat(field: Any) -> bool:
+    return not pa.types.is_nested(field.type) and not isinstance(field.type, pa.BaseExtensionType)
+
+
+@contextlib.contextmanager
+def _readable(shown: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+            raise  # the storage failed, not the file
+        reason = printable(str(error).split(": ")[-1].split("\n")[0][:120]).rstrip(". ")
+        raise InputError(f"{shown} is damaged or incomplete ({reason}). Write or copy it again.") from None
+
+
+def _raw(batches: Iterable[Any], positions: list[int], shown: str, first_row: int) -> Iterator[Raw]:
+    with _readable(shown):
+        for batch in batches:
+            step = block_rows(len(positions))
+            for start in range(0, batch.num_rows, step):
+                part = batch.slice(start, step) if batch.num_rows > step else batch
+                place = functools.partial(_place, shown, first_row)
+                yield Raw(part.num_rows, dict(zip(positions, part.columns)), place)
+                first_row += part.num_rows
+
+
+def _place(shown: str, first_row: int, row: int) -> str:
+    return f"{shown}, row {first_row + row + 1}"
+
+
+class _Columnar(abc.ABC):
+    typed = True
+
+    def __init__(self, shown: str, schema: Any) -> None:
+        self.shown, self.notes = shown, list[str]()
+        self.names = tidy_names(["" if n.startswith("__index_level_") else n for n in schema.names], shown)
+        self.single = frozenset(i for i, kind in enumerate(schema.types) if kind == pa.float32())
+        self._flat = [i for i, field in enumerate(schema) if _is_flat(field)]
+
+    def decimal(self) -> str | None:
+        return "."
+
+    @abc.abstractmethod
+    def _head(self, positions: list[int], rows: int) -> Iterator[Raw]: ...
+
+    def sample(self, rows: int) -> list[pl.Series | None]:
+        raw = next(self._head(self._flat, rows), None)
+        columns = raw.columns if raw else dict.fromkeys(self._flat, pl.Series(dtype=pl.String))
+        return [to_series(columns[i][:rows]) if i in columns else None for i in range(len(self.names))]
+
+
+@functools.lru_cache(maxsize=16)
+def _footer(file: File) -> Any:
+    import pyarrow.parquet as pq
+
+    with _readable(file.shown), _arrow_file(file) as source:
+        return pq.read_metadata(source)
+
+
+def _arrow_file(file: File) -> Any:
+    return paths.open_reader(file.url) if paths.is_remote(file.url) else pa.OSFile(file.url)
+
+
+@dataclass(frozen=True)
+class ParquetPiece:
+    file: File
+    groups: list[int]
+    first_row: int
+    rows: int
+
+    def read(self, columns: Mapping[int, bool], rows: int | None = None) -> Iterator[Raw]:
+        import pyarrow.parquet as pq
+
+        footer, positions = _footer(self.file), sorted(columns)
+        huge = self.rows > HUGE_GROUP_ROWS and rows is None  # it cannot be split, so decode it ahead
+        with _readable(self.file.shown), _arrow_file(self.file) as source:
+            names = footer.schema.to_arrow_schema().names
+            reader = pq.ParquetFile(
+                source,
+                metadata=footer,
+                read_dictionary=[names[i] for i in positions if not columns[i] and rows is None],
+                pre_buffer=False,
+                buffer_size=(32 << 20 if paths.is_remote(self.file.url) else 4 << 20) // max(len(positions), 8),
+                coerce_int96_timestamp_unit="us",
+                page_checksum_verification=True,
+            )
+            wanted = [names[i] for i in positions]
+            batches = reader.iter_batches(rows or block_rows(len(wanted)), self.groups, wanted, use_threads=False)
+            if huge:
+                decoded = batches
+                ahead = read_ahead(lambda _: next(decoded, None), itertools.count(), 1)
+                batches = itertools.takewhile(lambda batch: batch is not None, ahead)
+            yield from _raw(batches, positions, self.file.shown, self.first_row)
+
+
+class ParquetTable(_Columnar):
+    def __init__(self, file: File) -> None:
+        footer = _footer(file)
+        with _readable(file.shown):
+            super().__init__(file.shown, footer.schema.to_arrow_schema())
+        self._file = file
+        self._sizes = [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
+
+    def _head(self, positions: list[int], rows: int) -> Iterator[Raw]:
+        piece = ParquetPiece(self._file, list(range(len(self._sizes))), 0, 0)
+        return piece.read(dict.fromkeys(positions, True), rows)
+
+    def pieces(self, engine: Engine) -> list[Piece]:
+        pieces: list[Piece] = []
+        groups, first, rows = [], 0, 0
+        for group, size in enumerate(self._sizes):
+            groups.append(group)
+            rows += size
+            if rows >= min(PIECE_ROWS, 8 * block_rows(len(self.names))) or group == len(self._sizes) - 1:
+                pieces.append(ParquetPiece(self._file, groups, first, rows))
+                groups, first, rows = [], first + rows, 0
+        return pieces
+
+
+@dataclass(frozen=True)
+class IpcPiece:
+    file: File
+    rows: int
+    first_row: int = 0
+
+    def read(self, columns: Mapping[int, bool]) -> Iterator[Raw]:
+        positions = sorted(columns)
+        with _ipc(self.file) as (_, batches):
+            yield from _raw((batch.select(positions) for batch in batches), positions, self.file.shown, 0)
+
+
+@contextlib.contextmanager
+def _ipc(file: File) -> Iterator[tuple[Any, Iterable[Any]]]:
+    with _readable(file.shown), _arrow_file(file) as source:
+        if paths.read(file.url, 0, 6) == b"ARROW1":
+            reader = pa.ipc.open_file(source)
+            yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            reader = pa.ipc.open_stream(source)
+            yield reader.schema, reader
+
+
+class IpcTable(_Columnar):
+    def __init__(self, file: File) -> None:
+        with _ipc(file) as (schema, _):
+            super().__init__(file.shown, schema)
+        self._piece = IpcPiece(file, file.size // (6 * max(len(self.names), 1)))
+
+    def _head(self, positions: list[int], rows: int) -> Iterator[Raw]:
+        return self._piece.read(dict.fromkeys(positions, True))
+
+    def pieces(self, engine: Engine) -> list[Piece]:
+        return [self._piece]
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryPiece:
+    table: Any
+    first_row: int
+
+    @property
+    def rows(self) -> int:
+        return int(self.table.num_rows)
+
+    def read(self, columns: Mapping[int, bool]) -> Iterator[Raw]:
+        positions = sorted(columns)
+        return _raw(self.table.select(positions).to_batches(), positions, MemoryTable.SHOWN, self.first_row)
+
+
+class MemoryTable(_Columnar):
+    SHOWN = "The table"
+
+    def __init__(self, table: Any) -> None:
+        try:
+            if type(table).__module__.startswith("pandas"):
+                self._table = pa.Table.from_pandas(table, preserve_index=False)
+            else:
+                self._table = table.to_arrow() if isinstance(table, pl.DataFrame) else pa.table(table)
+        except (pa.ArrowException, TypeError, ValueError) as error:
+            raise InputError(f"Give paths, or a pandas, Polars or Arrow table with one type per column: {error}") from None
+        super().__init__(self.SHOWN, self._table.schema)
+
+    def _head(self, positions: list[int], rows: int) -> Iterator[Raw]:
+        return MemoryPiece(self._table.slice(0, rows).combine_chunks(), 0).read(dict.fromkeys(positions, True))
+
+    def pieces(self, engine: Engine) -> list[Piece]:
+        step = 4 * block_rows(len(self.names))
+        return [MemoryPiece(self._table.slice(start, step), start) for start in range(0, len(self._table), step)]

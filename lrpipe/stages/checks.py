@@ -1,0 +1,104 @@
+"""What a careful analyst would look at before trusting a fit. Healthy data gets no remark."""
+
+import shlex
+from collections import defaultdict
+
+import numpy as np
+
+from lrpipe.model.design import Variable
+from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.block import Block
+from lrpipe.numerics.factor import cholesky
+from lrpipe.solvers.problem import Problem, Solution
+
+LEAST_ROWS = 200  # fewer cannot tell outliers from a long tail
+
+
+def review(problem: Problem, solution: Solution, sample: Block | None) -> tuple[dict[str, float], list[str]]:
+    """Each feature's importance, and one line for each finding."""
+    importance, leak = _importance(problem, solution) if problem.moments.complete else ({}, [])
+    numbers = [*problem.design.numbers, problem.design.target]
+    findings = [*leak]
+    if sample is not None and len(sample) >= LEAST_ROWS:
+        findings += _dominated(problem, numbers, sample)
+        findings += _row_numbers(problem, numbers[:-1], sample)
+    for name in problem.design.code_like:
+        findings.append(
+            f"{name} looks like a code, but is fitted as a quantity. "
+            f"Pass --categorical {shlex.quote(name)} or --exclude {shlex.quote(name)}."
+        )
+    return importance, findings
+
+
+def _importance(problem: Problem, solution: Solution) -> tuple[dict[str, float], list[str]]:
+    """How much the mean squared error of the least-squares fit rises without each feature."""
+    factor = solution.factor or cholesky(problem.gram)
+    beta = solution.linear.theta[problem.columns] if solution.factor else factor.solve(problem.right)
+    members: dict[str, list[int]] = defaultdict(list)
+    owners, kept = np.repeat(np.arange(len(problem.terms.groups)), problem.terms.sizes), factor.kept
+    for term in kept[problem.columns[kept] != 0]:
+        members[problem.terms.groups[owners[term]].name].append(term)
+    losses = {}
+    for name, terms in members.items():
+        # βᵀV⁻¹β for the feature's terms, with V = root·rootᵀ, by least squares to keep the digits.
+        root = factor.whitener[terms] * factor.norms[terms, None]
+        scaled = beta[terms] * factor.norms[terms]
+        whitened = np.linalg.lstsq(root, scaled)[0] if len(terms) > 1 else scaled / np.linalg.norm(root)
+        losses[name] = float(whitened @ whitened / problem.weight)
+    losses = dict(sorted(losses.items(), key=lambda item: -item[1]))
+    if len(losses) < 2 or not problem.design.intercept:
+        return losses, []
+
+    # A leak is largely made of the other features, and what it adds to them is the target itself.
+    name, loss = next(iter(losses.items()))
+    term = members[name][0]
+    left = problem.linear(beta).squared_error(problem.moments) / problem.weight
+    own_share = 1 / np.sum((factor.whitener[term] * factor.norms[term]) ** 2)
+    plain = problem.columns[term] < problem.basis.target and not problem.terms.computed.any()
+    if plain and loss > 19 * left and own_share < 0.8 and problem.moments.rows >= 10 * len(problem) + 100:
+        return losses, [
+            f"{name} explains {loss / (loss + left):.1%} of what the other features leave, so it may leak the "
+            f"target. If it is not known before {problem.design.target.name}, pass --exclude {shlex.quote(name)}."
+        ]
+    return losses, []
+
+
+def _written(name: str) -> str:
+    return name if name.isidentifier() or name.endswith(")") else f"`{name}`"
+
+
+def _dominated(problem: Problem, numbers: list[Variable], sample: Block) -> list[str]:
+    findings = []
+    columns = np.sort(sample.values[:, : len(numbers)].T, axis=1)  # missing values sort last
+    for j, (variable, column) in enumerate(zip(numbers, columns)):
+        values: Array = column[: np.searchsorted(column, np.inf)].astype(np.float64)
+        if len(values) < LEAST_ROWS or ":" in variable.name or not problem.spreads[1 + j]:
+            continue
+        low, high = values[[len(values) // 100, -1 - len(values) // 100]]
+        low, high = low - 3 * (high - low), high + 3 * (high - low)
+        bulk = values[np.searchsorted(values, low) : np.searchsorted(values, high, "right")]
+        share = 1 - bulk.var() * len(bulk) / len(sample) / problem.spreads[1 + j] ** 2
+        below, above = problem.moments.low[j] < low, problem.moments.high[j] > high
+        if high > low and share > 0.9 and (below or above):
+            few = max(len(values) - len(bulk), 1) / len(values)
+            rule = f"{low:.6g} < " * bool(below) + _written(variable.name) + f" < {high:.6g}" * bool(above)
+            effect = "dominate the fit" if variable is numbers[-1] else "flatten its slope"
+            findings.append(
+                f"{variable.name}: about {few:.2%} of the rows hold {min(share, 0.9999):.2%} of its variance and "
+                f"{effect}. Pass --where {shlex.quote(rule)}."
+            )
+    return findings
+
+
+def _row_numbers(problem: Problem, numbers: list[Variable], sample: Block) -> list[str]:
+    """Whole numbers that are all different and span about as many values as there are rows."""
+    spans = (problem.moments.high - problem.moments.low + 1) / problem.moments.rows
+    return [
+        f"{variable.name} numbers the rows, so it looks like an identifier. Pass --exclude {shlex.quote(variable.name)}."
+        for j, variable in enumerate(numbers)
+        if 1 <= spans[j] <= 1.5
+        and variable.expr.column
+        and variable.name not in problem.design.code_like
+        and (sample.values[:, j] % 1 == 0).all()
+        and len(np.unique(sample.values[:, j])) == len(sample)
+    ]

@@ -1,0 +1,130 @@
+"""Files written for users: predictions as CSV or Parquet, and skipped rows."""
+
+import functools
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any
+
+import polars as pl
+import pyarrow as pa
+
+from lrpipe.model.batch import BadRow
+from lrpipe.model.encoder import BAD, Tally
+from lrpipe.runtime import paths, progress
+from lrpipe.runtime.engine import Engine
+from lrpipe.runtime.errors import InputError, counted
+from lrpipe.runtime.settings import Reading
+from lrpipe.sources.files import File
+from lrpipe.sources.source import SourcePart
+from lrpipe.stages.predict import Predicting, Remarks
+
+_SEPARATORS = {"csv": ",", "tsv": "\t"}
+_PLAIN_NUMBER = r"^[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?$"
+# Text from a CSV file becomes a number in Parquet only if nothing of its spelling is lost.
+_LOSSLESS = {pl.Int64(): r"^-?(0|[1-9]\d{0,17})$", pl.Float64(): r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d+)?$"}
+
+
+def _inert(cells: pl.Series) -> pl.Series:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    risky = cells.str.contains(r"^\s*[=+\-@]|^[\t\r]") & ~cells.str.contains(_PLAIN_NUMBER)
+    return cells.zip_with(~risky.fill_null(False), "'" + cells)
+
+
+def _csv(frame: pl.DataFrame, separator: str, header: bool) -> bytes:
+    if nested := [column.name for column in frame if column.dtype.is_nested()]:
+        raise InputError(f"--keep {nested[0]} holds lists or records, which CSV cannot. Write Parquet instead.")
+    frame = frame.with_columns(pl.col(pl.Duration).dt.total_microseconds() / 1e6, pl.col(pl.Categorical).cast(pl.String))
+    frame = pl.DataFrame([_inert(column) if column.dtype == pl.String else column for column in frame])
+    frame.columns = _inert(pl.Series(frame.columns)).to_list()
+    # Alone on its line, a missing prediction would look like a blank line, which readers skip.
+    return frame.write_csv(separator=separator, include_header=header, null_value='""' * (frame.width == 1)).encode()
+
+
+def write_bad_rows(tally: Tally, url: str) -> None:
+    rows, count = tally.bad_rows, tally.dropped[BAD]
+    if rows:
+        paths.replace(url, _csv(pl.DataFrame(rows, schema=BadRow._fields, orient="row"), ",", True))
+        which = "See" if count == len(rows) else f"The first {len(rows):,} are in"
+        progress.note(f"Skipped {counted(count, 'bad row')}. {which} {paths.shown(url)}.")
+
+
+def refuse_overwrite(url: str, inputs: Iterable[Any]) -> None:
+    if any(paths.same(url, each.url if isinstance(each, File) else each) for each in inputs if isinstance(each, File | str)):
+        raise InputError(f"{paths.shown(url)} is one of the inputs. Choose another name for the output.")
+
+
+def _narrowest(frame: pl.DataFrame, typed: bool) -> pl.DataFrame:
+    """An empty frame with the narrowest types that hold these values."""
+
+    def kind(column: pl.Series) -> pl.DataType:
+        if column.dtype != pl.String or not column.count():
+            return column.dtype if column.count() or typed else pl.Null()
+        fitting = (dtype for dtype, pattern in _LOSSLESS.items() if not typed and column.str.contains(pattern).all())
+        return next(fitting, column.dtype)
+
+    return pl.DataFrame(schema={column.name: kind(column) for column in frame})
+
+
+def _write_part(predicting: Predicting, kind: str, job: tuple[str, SourcePart]) -> tuple[Remarks, list[pl.DataFrame]]:
+    """Write one part's predictions to a file of its own. Returns the types that its columns need."""
+    (url, part), remarks, types = job, Remarks(), []
+    with paths.open_writer(url) as file:
+        writer = None
+        for frame in predicting.frames(part, remarks):
+            if kind in _SEPARATORS:
+                file.write(_csv(frame, _SEPARATORS[kind], False))
+                continue
+            types.append(_narrowest(frame, part.typed))
+            table = frame.to_arrow()
+            writer = writer or pa.ipc.new_stream(file, table.schema)
+            writer.write(table)
+    return remarks, types
+
+
+def _stored_frames(urls: Sequence[str]) -> Iterator[pl.DataFrame]:
+    for url in urls:
+        with paths.open_reader(url) as file:
+            yield from map(pl.DataFrame, pa.ipc.open_stream(file))
+
+
+def _join_parquet(out: IO[bytes], urls: Sequence[str], types: pl.DataFrame) -> None:
+    import pyarrow.parquet as pq
+
+    types = types.with_columns(pl.col(pl.Null).cast(pl.String))
+    others = [name for name, dtype in types.schema.items() if dtype != pl.Float64]
+    # Predictions neither repeat nor compress, so only the kept columns are worth the effort.
+    compression = dict.fromkeys(types.columns, "none") | dict.fromkeys(others, "snappy")
+    options = {"use_dictionary": others, "write_statistics": others, "compression": compression}
+    with pq.ParquetWriter(out, types.to_arrow().schema, **options) as writer:
+        for frame in _stored_frames(urls):
+            writer.write_table((frame if frame.schema == types.schema else frame.cast(types.schema)).to_arrow())
+
+
+def write_predictions(
+    predicting: Predicting, origins: Sequence[Any], reading: Reading, keep: Sequence[str], url: str, engine: Engine
+) -> Remarks:
+    """Each task writes its own share; these are then joined into one file that appears whole or not at all."""
+    kind = url.rsplit(".", 1)[-1].lower()
+    if kind not in (*_SEPARATORS, "parquet", "pq"):
+        raise InputError(f"--out {paths.shown(url)} must end in .csv, .tsv or .parquet.")
+    refuse_overwrite(url, origins)
+    parts, folder = predicting.parts(origins, reading, keep, engine), paths.sibling(url, "parts")
+    urls = [f"{folder}/{i}" for i in range(len(parts))]
+    try:
+        paths.write(f"{folder}/probe", [b"."])
+        engine.check_visible([f"{folder}/probe"], "--out")
+        with progress.activity("Predicting", sum(part.rows for part in parts)):
+            results = engine.map(functools.partial(_write_part, predicting, kind), list(zip(urls, parts)))
+        written = [name for name, (remarks, _) in zip(urls, results) if remarks.rows]
+        with paths.replacing(url) as out:
+            if kind in _SEPARATORS:
+                out.write(_csv(predicting.empty(keep), _SEPARATORS[kind], True))
+                for name in written:
+                    with paths.open_reader(name) as file:
+                        shutil.copyfileobj(file, out, 8 << 20)
+            else:
+                types = [each for _, found in results for each in found] or [predicting.empty(keep)]
+                _join_parquet(out, written, pl.concat(types, how="vertical_relaxed"))
+    finally:
+        paths.remove(folder)
+    return Remarks.sum([remarks for remarks, _ in results])

@@ -1,0 +1,145 @@
+"""Predictions for files and tables: one row for each input row, in order."""
+
+import functools
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from lrpipe.model.design import needs_of
+from lrpipe.model.encoder import Encoder, Tally
+from lrpipe.model.fitted import Fitted
+from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.block import Block
+from lrpipe.runtime import paths, progress
+from lrpipe.runtime.engine import Engine
+from lrpipe.runtime.errors import InputError, counted, listed, quoted
+from lrpipe.runtime.settings import Reading
+from lrpipe.solvers.exact import slices
+from lrpipe.sources.dataset import all_parts
+from lrpipe.sources.files import File
+from lrpipe.sources.source import Source, SourcePart
+
+FAR = 0.5  # a value is far outside the training range if it passes an end by this share of the range
+
+
+@dataclass
+class Remarks:
+    """What the user should know about the predicted rows."""
+
+    rows: int = 0
+    unseen_rows: int = 0
+    far_rows: int = 0
+    unseen: Counter[str] = field(default_factory=Counter)  # rows with a level not seen in training, by feature
+    far: Counter[str] = field(default_factory=Counter)
+    tally: Tally = field(default_factory=Tally)
+
+    @classmethod
+    def sum(cls, many: Sequence["Remarks"]) -> "Remarks":
+        return cls(
+            sum(each.rows for each in many),
+            sum(each.unseen_rows for each in many),
+            sum(each.far_rows for each in many),
+            sum((each.unseen for each in many), Counter()),
+            sum((each.far for each in many), Counter()),
+            Tally.sum(each.tally for each in many),
+        )
+
+    def lines(self, model: Fitted) -> Iterator[str]:
+        if self.unseen_rows:
+            rows = counted(self.unseen_rows, "row")
+            yield f"{rows} had a level not seen in training ({listed(self.unseen)}), and got its mean effect."
+        if self.far_rows:
+            yield f"{counted(self.far_rows, 'row')} lay far outside the training range ({listed(self.far)})."
+        for reason, count in self.tally.dropped.items():
+            yield f"{counted(count, 'row')} with {reason} got no prediction."
+        if model.design.transformed:
+            yield f"Predictions are on the scale of {model.design.target.name}."
+
+
+@dataclass(frozen=True, eq=False)
+class Predicting:
+    """A model at work, with or without prediction intervals."""
+
+    model: Fitted
+    interval: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.interval is not None:
+            if not 0 < self.interval < 1:
+                raise InputError(f"--interval {self.interval:g} must lie between 0 and 1, such as 0.95.")
+            self.model.covariance_root()
+
+    def parts(self, origins: Sequence[Any], reading: Reading, keep: Sequence[str], engine: Engine) -> list[SourcePart]:
+        if clash := {"prediction", *(("lower", "upper") if self.interval else ())}.intersection(keep):
+            raise InputError(f"--keep {quoted(min(clash))} would clash with an output column. Rename it first.")
+        wanted = [*keep, *(name for name, _ in needs_of(self.model.design.features))]
+        return all_parts(origins, wanted, reading, functools.partial(self._parts_of, keep), engine)
+
+    def _parts_of(self, keep: Sequence[str], source: Source, engine: Engine) -> list[SourcePart]:
+        return source.parts(self.model.design.for_prediction(), engine, keep=keep, labelled=False)
+
+    def frames(self, part: SourcePart, remarks: Remarks) -> Iterator[pl.DataFrame]:
+        for batch in part.batches():
+            encoder = Encoder(part.design, batch, labelled=False)
+            usable = encoder.usable(remarks.tally)
+            block = encoder.block if usable is None else encoder.block.take(usable)
+            columns = self.columns(block, remarks)
+            if usable is not None:
+                for name, values in columns.items():
+                    columns[name] = np.full(batch.rows, np.nan)
+                    columns[name][usable] = values
+            remarks.rows += batch.rows
+            yield pl.DataFrame(batch.kept | columns, nan_to_null=usable is not None)
+
+    def columns(self, block: Block, remarks: Remarks) -> dict[str, Array]:
+        self._count_far(block, remarks)
+        block = block.recoded(self.model.linear.basis.labels)
+        if (unseen := block.codes < 0).any():
+            remarks.unseen_rows += int(unseen.any(axis=1).sum())
+            remarks.unseen += Counter(dict(zip((f.name for f in self.model.design.factors), unseen.sum(axis=0).tolist())))
+        prediction = self.model.linear.predict(block)
+        if self.interval is None:
+            return {"prediction": prediction}
+        half = self._half_widths(block, self.interval)
+        return {"prediction": prediction, "lower": prediction - half, "upper": prediction + half}
+
+    def _count_far(self, block: Block, remarks: Remarks) -> None:
+        low, high = np.array(self.model.predictor.low[:-1]), np.array(self.model.predictor.high[:-1])
+        low, high = low - FAR * (high - low), high + FAR * (high - low)
+        least, most, _ = block.extremes[:, : len(low)]
+        far = np.zeros(len(block), bool)
+        for j in np.flatnonzero((high > low) & ((least < low) | (most > high))):
+            outside = (block.values[:, j] < low[j]) | (block.values[:, j] > high[j])
+            remarks.far[self.model.design.numbers[j].name] += int(outside.sum())
+            far |= outside
+        remarks.far_rows += int(far.sum())
+
+    def _half_widths(self, block: Block, level: float) -> Array:
+        """For a new observation of weight 1."""
+        from scipy.special import stdtrit
+
+        inference, basis, root = self.model.inference, self.model.linear.basis, self.model.covariance_root()
+        assert inference is not None
+        variances, means = [np.empty(0)], np.array(self.model.predictor.mean)
+        for piece in slices(iter([block]), basis.size):
+            rows = basis.expand(piece)
+            for f in np.flatnonzero((piece.codes < 0).any(axis=0)):
+                rows[piece.codes[:, f] < 0, basis.levels(f)] = means[basis.levels(f)]
+            variances.append(((rows @ root) ** 2).sum(axis=1))
+        noise = np.nan if inference.residual_sd is None else inference.residual_sd**2
+        widths: Array = stdtrit(inference.df_tests, (1 + level) / 2) * np.sqrt(np.concatenate(variances) + noise)
+        return widths
+
+    def empty(self, keep: Sequence[str]) -> pl.DataFrame:
+        names = ["prediction", *(("lower", "upper") if self.interval else ())]
+        return pl.DataFrame(schema=dict.fromkeys(keep, pl.String) | dict.fromkeys(names, pl.Float64))
+
+    def collect(self, part: SourcePart) -> tuple[list[pl.DataFrame], Remarks]:
+        remarks = Remarks()
+        return list(self.frames(part, remarks)), remarks

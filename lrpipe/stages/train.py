@@ -1,0 +1,139 @@
+"""The one path from moments and rows to a fitted model, for `fit`, `run`, `retrain` and the estimator."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from lrpipe.model.design import Design
+from lrpipe.model.encoder import INCOMPLETE, Tally
+from lrpipe.model.fitted import Fitted, Predictor
+from lrpipe.numerics.block import Block
+from lrpipe.numerics.linear import Linear
+from lrpipe.numerics.moments import Moments, merge_moments
+from lrpipe.runtime.errors import InputError, counted, quoted
+from lrpipe.runtime.settings import RESOURCES, Settings, without
+from lrpipe.solvers.batch import descend
+from lrpipe.solvers.exact import solve_exact, solve_normal
+from lrpipe.solvers.inference import infer, total_squares
+from lrpipe.solvers.objective import Checkpoint, Objective
+from lrpipe.solvers.passes import Rows
+from lrpipe.solvers.penalised import choose_penalty, solve_penalised
+from lrpipe.solvers.problem import Problem, Solution
+from lrpipe.solvers.stochastic import descend_stochastic
+from lrpipe.stages.checks import review
+from lrpipe.stages.ingest import FOLDED_COPIES, PLAIN_COPIES, memory_for
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """What a fit learns from."""
+
+    design: Design
+    folds: Sequence[Moments]  # one, or five if a penalty is to be cross-validated
+    limit: int
+    rows: Rows | None  # None if they cannot be read again
+    sample: Block | None = None
+    tally: Tally = field(default_factory=Tally)
+    start: Linear | None = None
+    checkpoint: Checkpoint | None = None
+    underdetermined: bool = False  # whether to accept fewer rows than terms, aliasing the last ones
+
+    def problem(self, settings: Settings) -> Problem:
+        moments = merge_moments(self.folds, self.limit)
+        if not moments.rows:
+            raise InputError(f"No rows are left to learn from{self._losses()}")
+        problem = Problem(self.design, moments, settings.penalised)
+        if moments.rows < problem.live.sum() and not settings.penalised and not self.underdetermined:
+            raise InputError(
+                f"There are {counted(moments.rows, 'row')} to learn from and {len(problem):,} terms{self._losses()} "
+                "Use more rows or fewer features, or add a penalty with --alpha."
+            )
+        return problem
+
+    def _losses(self) -> str:
+        reasons = ", ".join(f"{count:,} with {reason}" for reason, count in self.tally.dropped.items())
+        if not self.tally.dropped[INCOMPLETE]:
+            return f" (dropped: {reasons})." if reasons else "."
+        worst = self.tally.missing.most_common(1)[0][0]
+        return f" (dropped: {reasons}). {quoted(worst)} is missing most often: exclude it, or pass --missing impute."
+
+
+def choose_solver(problem: Problem, settings: Settings, folded: bool) -> str:
+    if problem.moments.complete:
+        return "exact" if settings.solver == "auto" else settings.solver
+    needs_moments = {
+        "--solver exact": settings.solver == "exact",
+        "--alpha auto": settings.alpha == "auto",
+        "--l1-ratio": settings.l1_ratio,
+        "--errors robust": settings.errors == "robust",
+        "--cluster": settings.cluster,
+    }
+    for option in filter(needs_moments.get, needs_moments):
+        memory = memory_for(problem.basis.size, FOLDED_COPIES if folded else PLAIN_COPIES)
+        raise InputError(f"With {len(problem):,} terms, {option} needs --memory {memory}. Without it, cg fits them.")
+    return "cg" if settings.solver == "auto" else settings.solver
+
+
+def solve(problem: Problem, training: Training, solver: str, settings: Settings) -> Solution:
+    alpha, path, near = 0.0 if settings.alpha == "auto" else settings.alpha, None, None
+    if settings.alpha == "auto" or (alpha and solver == "exact"):
+        alpha, path, near = choose_penalty(problem, training.folds, settings)
+    if solver == "exact" and alpha:
+        return replace(solve_penalised(problem, alpha, settings, near), path=path)
+    if training.rows is None:
+        return solve_normal(problem)
+    if solver == "exact":
+        return solve_exact(problem, training.rows)
+    objective = Objective(problem, training.rows, alpha, settings)
+    start = objective.start(training.start and training.start.on(problem.basis))
+    method = descend_stochastic if solver in ("sgd", "minibatch") else descend
+    return replace(method(objective, start, training.checkpoint, solver), path=path)
+
+
+def train(training: Training, settings: Settings) -> Fitted:
+    problem = training.problem(settings)
+    solver = choose_solver(problem, settings, len(training.folds) > 1)
+    solution = solve(problem, training, solver, settings)
+    moments, linear, names = problem.moments, solution.linear, problem.terms.names
+    coefficients = linear.theta[problem.columns] + 0.0  # the sum turns -0.0 into 0.0
+    if training.design.intercept:
+        coefficients[0] = linear.intercept(solution.correction)
+    classical = solver == "exact" and not solution.alpha and not settings.half_life
+    inference = infer(problem, solution, training.rows, settings) if classical else None
+    total = total_squares(problem, solution)
+    importance, checks = review(problem, solution, training.sample)
+    stochastic_passes = solution.descent.epochs if solution.descent and solver in ("sgd", "minibatch") else 0
+    return Fitted(
+        coefficients=dict(zip(names, coefficients.tolist())),
+        aliased=[names[j] for j in solution.aliased],
+        rows=moments.rows,
+        dropped=dict(+training.tally.dropped),
+        missing=dict(training.tally.missing),
+        solver=solver,
+        alpha=solution.alpha,
+        r2=1 - solution.residual_squares / total if total > 0 else None,
+        rmse=math.sqrt(solution.residual_squares / moments.weight),
+        condition=solution.factor and solution.factor.condition,
+        passes=1 + (training.rows.passes if training.rows else 0) + stochastic_passes,
+        importance=importance,
+        checks=checks,
+        inference=inference,
+        descent=solution.descent,
+        path=solution.path,
+        settings=without(settings, RESOURCES),
+        design=training.design,
+        columns=problem.columns.tolist(),
+        predictor=Predictor(
+            shift=problem.basis.shift.tolist(),
+            gaps=problem.basis.gaps.tolist(),
+            labels=problem.basis.labels.to_lists(),
+            theta=linear.theta.tolist(),
+            unseen=linear.unseen.tolist(),
+            low=np.where(moments.low <= moments.high, moments.low, 0).tolist(),
+            high=np.where(moments.low <= moments.high, moments.high, 0).tolist(),
+            mean=problem.means.tolist(),
+            spread=problem.spreads.tolist(),
+        ),
+    )

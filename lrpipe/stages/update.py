@@ -1,0 +1,159 @@
+"""One change to a workspace. The stages work on its copy of the manifest, and one commit makes it real."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from lrpipe.model.design import Design
+from lrpipe.model.fitted import Fitted
+from lrpipe.model.record import Record
+from lrpipe.runtime import paths
+from lrpipe.runtime.engine import Engine, start_engine
+from lrpipe.runtime.errors import InputError, StorageError
+from lrpipe.runtime.settings import SHAPES_MODEL, SHAPES_ROWS, Settings, given_options, make_settings
+from lrpipe.sources.files import name_order
+from lrpipe.stages.ingest import FOLDED_COPIES, moment_limit
+from lrpipe.stages.pool import Pool, Totals
+from lrpipe.store.cache import Cached
+from lrpipe.store.manifest import Drop, Manifest
+from lrpipe.store.workspace import Workspace, checksum
+
+STAGES = ("ingest", "shuffle", "curves", "train", "evaluate", "report")
+
+
+def digest(*values: object) -> str:
+    return checksum(msgspec.json.encode(values))
+
+
+class Update:
+    def __init__(self, workspace: Workspace, before: Manifest, manifest: Manifest, engine: Engine) -> None:
+        self.workspace, self.before, self.manifest, self.engine = workspace, before, manifest, engine
+        self.settings = manifest.settings
+        self.limit = moment_limit(self.settings, FOLDED_COPIES)
+        self.seconds = dict.fromkeys(STAGES, 0.0)
+        self.added: list[str] = []
+        self.skipped: dict[str, str] = {}  # copies, and the drop that each repeats
+        self.quarantined: dict[str, str] = {}  # new ones, and why
+        self.trusted: set[str] = set()  # contents that enter without a check
+        self.resettled = self.settings.subset(SHAPES_MODEL) != before.settings.subset(SHAPES_MODEL)
+        self.ungated = self.resettled  # whether the user asked for this change, so that it skips the gate
+
+    @property
+    def design(self) -> Design:
+        assert self.manifest.design is not None
+        return self.manifest.design
+
+    @functools.cached_property
+    def live(self) -> tuple[Fitted, Record] | None:
+        version = self.before.version(self.before.live)
+        return version and (self.workspace.model(version), self.workspace.record(version))
+
+    @property
+    def comparable(self) -> Fitted | None:
+        """The live model, if it reads the stored rows as they are now encoded."""
+        return self.live[0] if self.live and self.live[0].design == self.design else None
+
+    @functools.cached_property
+    def learned(self) -> dict[str, tuple[Drop, float]]:
+        """The drops in the window, by content and in order of arrival, with their weights."""
+        filled = [drop for drop in self.manifest.accepted if drop.stored and drop.stored.rows]
+        newest = sorted(filled, key=lambda drop: name_order(drop.name), reverse=True)[: self.settings.window]
+        ages = {drop.content: age for age, drop in enumerate(newest)}
+        half_life = self.settings.half_life or np.inf
+        return {d.content: (d, max(0.5 ** (ages[d.content] / half_life), 1e-200)) for d in filled if d.content in ages}
+
+    @functools.cached_property
+    def inputs(self) -> str:
+        """A hash of all that the model depends on."""
+        weights = sorted((content, weight) for content, (_, weight) in self.learned.items())
+        return digest(self.manifest.encoding, self.settings.subset(SHAPES_MODEL), weights)
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the newest version already has these inputs. A rollback holds as long as it does."""
+        return bool(self.manifest.versions) and self.manifest.versions[-1].inputs == self.inputs
+
+    def pool_of(self, drops: Sequence[Drop], factors: Sequence[float]) -> Pool:
+        stored = [self.workspace.stored(self.manifest, drop) for drop in drops]
+        return Pool(self.engine, stored, np.array(factors), self.limit)
+
+    @functools.cached_property
+    def pool(self) -> Pool:
+        drops = self.learned or {d.content: (d, 1.0) for d in self.manifest.accepted}
+        if not drops:
+            raise InputError(f"That would leave {self.workspace.shown} no drop to learn from. Add a file first.")
+        return self.pool_of(*zip(*drops.values()))
+
+    def cached(self, name: str, key: str = "") -> tuple[str, str]:
+        return f"{self.workspace.url}/cache/{name}.npz", self.manifest.encoding + key
+
+    @functools.cached_property
+    def earlier_totals(self) -> Totals | None:
+        arrays = Cached(*self.cached("totals")).load()
+        return Totals.from_arrays(self.design.layout, arrays) if arrays else None
+
+    @functools.cached_property
+    def totals(self) -> Totals:
+        return self.pool.totals(self.earlier_totals)
+
+    def commit(self) -> None:
+        if self.manifest == self.before:
+            return
+        self.workspace.commit(self.manifest)
+        released = frozenset(f"drops/{self.before.folder_of(drop)}" for drop in self.before.drops)
+        self.before = copy.deepcopy(self.manifest)
+        if "totals" in vars(self):  # after the commit, so that an interrupted run starts from the same cache
+            cache = Cached(*self.cached("totals"))
+            cache.remove()
+            with contextlib.suppress(OSError):
+                cache.save(self.totals.to_arrays())
+        Cached(*self.cached("checkpoint")).remove()
+        self.workspace.sweep(self.manifest, released=released)
+
+
+def settings_for(remembered: Settings | None, options: Mapping[str, Any]) -> Settings:
+    """Options that name a target stand alone. Others are laid over what the workspace remembers."""
+    given = given_options(options)
+    if remembered is None or "target" in given or "formula" in given:
+        return make_settings(given)
+    return make_settings(msgspec.to_builtins(remembered) | given)
+
+
+@contextlib.contextmanager
+def updating(location: str, data: Sequence[str] | None, options: Mapping[str, Any]) -> Iterator[Update]:
+    """Lock the workspace for an update. `data` is None for a retrain, which remembers no new option.
+
+    If the input turns out to be bad, the workspace is left as it was.
+    """
+    workspace = Workspace(location)
+    if data is not None and not workspace.exists():
+        settings_for(None, options)
+    with workspace.writing(create=data is not None):
+        found = workspace.read() if workspace.exists() else None
+        settings = settings_for(found and found.settings, options)
+        before = found or Manifest(data=[paths.absolute(entry) for entry in data or ()], settings=settings)
+        manifest = copy.deepcopy(before)
+        if data is not None:
+            manifest.data, manifest.settings = [paths.absolute(entry) for entry in data], settings
+        if settings.subset(SHAPES_ROWS) != before.settings.subset(SHAPES_ROWS):
+            manifest.design = None
+        with start_engine(settings) as engine:
+            if found is None:  # so that `retrain` can finish a first run that is killed
+                workspace.commit(before)
+            workspace.sweep(before, keep_finished=True)
+            update = Update(workspace, before, manifest, engine)
+            try:
+                engine.check_visible([workspace.url], "--workspace")
+                yield update
+            except InputError:
+                workspace.sweep(update.before) if update.before.versions else workspace.delete()
+                raise
+            except (OSError, StorageError):
+                with contextlib.suppress(OSError):
+                    workspace.sweep(workspace.read(), keep_finished=True)
+                raise

@@ -1,0 +1,1 @@
+"""The workspace: Zarr arrays per drop, the manifest and model versions."""

@@ -1,0 +1,63 @@
+"""The manifest: the one file whose replacement commits a change to a workspace."""
+
+from typing import Literal
+
+import msgspec
+
+from lrpipe.model.design import Design
+from lrpipe.runtime.settings import Settings
+from lrpipe.store.drop import Contents
+
+WORKSPACE_FORMAT, WORKSPACE_VERSION = "lrpipe-workspace", 1
+
+
+class Drop(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    content: str  # a hash of the file's bytes and Hive keys
+    state: Literal["accepted", "quarantined", "forgotten"]
+    reason: str = ""
+    stored: Contents | None = None  # None if it could not be read, or was forgotten
+    arrival_rmse: float | None = None  # of the model that was live when it came
+    overruled: bool = False  # whether a user accepted it against the check
+
+
+class Seen(msgspec.Struct, frozen=True, array_like=True):
+    """A file as it was last read. While size and stamp stay the same, it is not opened."""
+
+    size: int
+    stamp: str
+    content: str
+
+
+class Version(msgspec.Struct, frozen=True):
+    number: int
+    folder: str
+    created: str
+    rows: int
+    test_rmse: float | None
+    held: bool
+    inputs: str  # a hash of the drops and settings that it was made from
+    checksums: dict[str, str]  # of the files in its folder
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format: str = WORKSPACE_FORMAT
+    format_version: int = WORKSPACE_VERSION
+    data: list[str]
+    settings: Settings
+    design: Design | None = None
+    encoding: str = ""  # a hash of the design and of the settings that shape stored rows
+    drops: list[Drop] = []  # in order of arrival
+    files: dict[str, Seen] = {}
+    versions: list[Version] = []
+    live: int | None = None
+
+    def version(self, number: int | None) -> Version | None:
+        return next((version for version in self.versions if version.number == number), None)
+
+    def folder_of(self, drop: Drop) -> str:
+        return f"{drop.content}-{self.encoding}"
+
+    @property
+    def accepted(self) -> list[Drop]:
+        return [drop for drop in self.drops if drop.state == "accepted"]
