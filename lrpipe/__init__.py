@@ -12,7 +12,11 @@ if TYPE_CHECKING:
     from lrpipe.online.regressor import OnlineRegressor
     from lrpipe.runtime.errors import InputError
 
-_HOMES = {"InputError": "runtime.errors", "LinearRegression": "estimator", "OnlineRegressor": "online.regressor"}
+_HOMES = {
+    "InputError": "runtime.errors",
+    "LinearRegression": "estimator",
+    "OnlineRegressor": "online.regressor",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -52,6 +52,10 @@ class BadRow(NamedTuple):
     reason: str
     text: str
 
+    @property
+    def message(self) -> str:
+        return self.place + (", " if self.reason.startswith("column") else ": ") + self.reason
+
 
 @dataclass
 class Batch:

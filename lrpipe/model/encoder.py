@@ -137,7 +137,9 @@ class Encoder:
             column = self.block.values[:, j].astype(np.float64)
             if len(rows := np.flatnonzero(keep & ((column < floors[j]) | (column > limits.MAGNITUDE)))):
                 value = column[rows[0]]
-                problem = f"is beyond ±{limits.MAGNITUDE:g}" if abs(value) > limits.MAGNITUDE else "is a negative weight"
+                problem = (
+                    f"is beyond ±{limits.MAGNITUDE:g}" if abs(value) > limits.MAGNITUDE else "is a negative weight"
+                )
                 raise InputError(
                     f"{self._batch.place(int(rows[0]))}, column {quoted(self._named[j].name)}: {value:g} {problem}. "
                     "Fix it, or leave such rows out with --where."

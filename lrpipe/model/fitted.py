@@ -69,21 +69,21 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     format: str = MODEL_FORMAT
     format_version: int = MODEL_VERSION
     coefficients: dict[str, float]
-    aliased: list[str]
+    aliased: list[str] = []
     rows: int
-    dropped: dict[str, int]  # rows, by reason
-    missing: dict[str, int]  # missing or undefined values, by feature
+    dropped: dict[str, int] = {}  # rows, by reason
+    missing: dict[str, int] = {}  # missing or undefined values, by feature
     solver: str
-    alpha: float
-    r2: float | None
+    alpha: float = 0.0
+    r2: float | None = None
     rmse: float
-    condition: float | None
-    passes: int  # over the rows, the one for the moments included
-    importance: dict[str, float]  # by feature, the rise in mean squared error if it is dropped
-    checks: list[str]
-    inference: Inference | None
-    descent: Descent | None
-    path: PenaltyPath | None
+    condition: float | None = None
+    passes: int = 1  # over the rows, the one for the moments included
+    importance: dict[str, float] = {}  # by feature, the rise in mean squared error if it is dropped
+    checks: list[str] = []
+    inference: Inference | None = None
+    descent: Descent | None = None
+    path: PenaltyPath | None = None
     settings: Settings
     design: Design
     columns: list[int]  # each term's column in the basis

@@ -18,9 +18,21 @@ from lrpipe.runtime import limits
 from lrpipe.runtime.errors import InputError, quoted, suggestion
 
 _SYMBOLS: dict[type, str] = {
-    **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%", ast.Pow: "**"},
-    **{ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="},
-    **{ast.And: "and", ast.Or: "or"},
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.Div: "/",
+    ast.FloorDiv: "//",
+    ast.Mod: "%",
+    ast.Pow: "**",
+    ast.Eq: "==",
+    ast.NotEq: "!=",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+    ast.And: "and",
+    ast.Or: "or",
 }
 _OF_NUMBERS = {"log": 1, "log10": 1, "log1p": 1, "exp": 1, "sqrt": 1, "abs": 1, "floor": 1, "clip": 3}
 _OF_TIMES = ("hour", "weekday", "month", "year")

@@ -26,17 +26,17 @@ class Kernel(Generic[P, R]):
         self._function = function
         self._allowance = interpreted_cells
         self._fastmath = fastmath
-        self._compiled: Callable[P, R] | None = None
+        self.compiled: Callable[P, R] | None = None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if self._compiled is None:
+        if self.compiled is None:
             self._allowance -= max(1, getattr(args[0], "size", 0))
             if self._allowance >= 0:
                 with np.errstate(all="ignore"):
                     return self._function(*args, **kwargs)
             with _lock:
-                self._compiled = self._compiled or self._compile()
-        return self._compiled(*args, **kwargs)
+                self.compiled = self.compiled or self._compile()
+        return self.compiled(*args, **kwargs)
 
     def _compile(self) -> Callable[P, R]:
         import numba

@@ -99,7 +99,15 @@ class Moments:
         pairs = np.triu(self.gram[dense:, dense:])
         cells = np.flatnonzero(pairs)
         header = (self.rows, self.log_weights, self.basis.gaps.tolist(), self.basis.labels.to_lists())
-        pieces = (self.basis.shift, self.low, self.high, self.tally, self.gram[:dense], cells, pairs.flat[cells])
+        pieces = (
+            self.basis.shift,
+            self.low,
+            self.high,
+            self.tally,
+            self.gram[:dense],
+            cells,
+            pairs.flat[cells],
+        )
         return {
             f"{prefix}header": as_json((*header, len(self.gram))),
             f"{prefix}numbers": np.concatenate([piece.ravel() for piece in pieces]),

@@ -51,9 +51,7 @@ class Engine:
         """Keep as many tasks of this size in flight as fit, or refuse if one does not."""
         if task_bytes > self.spare_bytes:
             needed = -(-(self._fixed + task_bytes) // (10 * MB)) * 10
-            raise InputError(
-                f"{purpose} needs {needed:,} MB, and --memory is {self.memory}. Pass --memory {needed}MB."
-            )
+            raise InputError(f"{purpose} needs {needed:,} MB, and --memory is {self.memory}. Pass --memory {needed}MB.")
         self.threads = min(self.threads, self.spare_bytes // task_bytes)
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:

@@ -1,6 +1,7 @@
 """The errors that users can act on, and the wording they share."""
 
 import difflib
+import errno
 import importlib.util
 from collections.abc import Iterable
 
@@ -14,7 +15,19 @@ class InputError(LrpipeError, ValueError):
 
 
 class StorageError(LrpipeError):
-    """A disk, an object store or a cluster failed. Trying again may help."""
+    """An object store or a cluster failed. Trying again may help."""
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether trying again could cure it: a lost connection or a lost race, but not a full disk or bad input."""
+    if isinstance(error, OSError):
+        return isinstance(error, ConnectionError | TimeoutError) or error.errno in (
+            errno.EIO,
+            errno.EBUSY,
+            errno.ESTALE,
+        )
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    return bool(kinds & {"StorageError", "ConnectionError", "HTTPClientError", "ClientPayloadError", "FSTimeoutError"})
 
 
 def printable(text: str) -> str:

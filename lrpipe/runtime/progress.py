@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 log = logging.getLogger("lrpipe")
-log.addHandler(logging.NullHandler())
 
 
 @dataclass
@@ -83,3 +82,8 @@ def timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
     seconds[stage] = round(seconds.get(stage, 0.0) + time.perf_counter() - start, 4)
+
+
+def warn(message: str) -> None:
+    """A note that Python shows even when nobody has set up logging."""
+    log.warning(message)

@@ -17,7 +17,13 @@ CLOSE_ENOUGH = 1e-6  # what counts as converged when the epochs run out first
 Step = Callable[[Objective, State], State]
 
 
-def descend(objective: Objective, start: Array, checkpoint: Checkpoint | None, solver: str, tolerance: float = TOLERANCE) -> Solution:
+def descend(
+    objective: Objective,
+    start: Array,
+    checkpoint: Checkpoint | None,
+    solver: str,
+    tolerance: float = TOLERANCE,
+) -> Solution:
     settings, rows = objective.settings, objective.rows
     step = _textbook_step if settings.textbook else _conjugate_step if solver == "cg" else _spectral_step
     most = settings.epochs or MOST_STEPS

@@ -76,7 +76,10 @@ def textbook_coordinates(objective: Objective) -> Coordinates:
     """Standardised numbers, and indicators as they are."""
     problem, basis = objective.problem, objective.problem.basis
     offsets, scales = objective.textbook_units
-    terms, levels = np.flatnonzero(problem.columns < basis.dense), np.flatnonzero(problem.columns >= basis.dense)
+    terms, levels = (
+        np.flatnonzero(problem.columns < basis.dense),
+        np.flatnonzero(problem.columns >= basis.dense),
+    )
     matrix = np.diag(scales[terms])
     if problem.design.intercept:
         matrix[0] += offsets[terms] * scales[terms]
@@ -117,5 +120,7 @@ def whitened_coordinates(objective: Objective) -> Coordinates:
 
     spreads = problem.spreads[1 : 1 + len(basis.shift)]
     number_scales = 1 / np.where(spreads > 0, spreads, 1)
-    single = factor.condition < 1e3 and 1e-12 < 1 / number_scales[-1] < 1e12 and max(basis.layout.scales, default=-1) < 0
+    single = (
+        factor.condition < 1e3 and 1e-12 < 1 / number_scales[-1] < 1e12 and max(basis.layout.scales, default=-1) < 0
+    )
     return Coordinates(basis, dense, level_scales, ridge, per_row, number_scales, np.float32 if single else np.float64)

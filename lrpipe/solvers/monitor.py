@@ -16,7 +16,10 @@ class Monitor:
         self.seen, self._partial, self._stride, self.latest = state["counters"] if state else (0, 0.0, 1, np.nan)
 
     def state(self) -> dict[str, Array]:
-        return {"monitor": self._kept, "counters": np.array([self.seen, self._partial, self._stride, self.latest])}
+        return {
+            "monitor": self._kept,
+            "counters": np.array([self.seen, self._partial, self._stride, self.latest]),
+        }
 
     def add_rows(self, costs: Array) -> None:
         first = self._every - int(self.seen) % self._every

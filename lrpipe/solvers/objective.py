@@ -59,12 +59,16 @@ class Objective:
         return hessian
 
     def _sums(self, theta: Array) -> tuple[Array, float]:
-        sums, squares = self.rows.reduce("Gradient", functools.partial(gradient_sums, self.problem.basis, theta), add_up)
+        sums, squares = self.rows.reduce(
+            "Gradient", functools.partial(gradient_sums, self.problem.basis, theta), add_up
+        )
         return sums, squares
 
     def _with_penalty(self, beta: Array, sums: Array, squares: float) -> tuple[float, Array]:
         weight = self.problem.weight
-        return float(squares / weight + self.ridge @ beta**2) / 2, self.problem.project(sums) / weight + self.ridge * beta
+        return float(squares / weight + self.ridge @ beta**2) / 2, self.problem.project(
+            sums
+        ) / weight + self.ridge * beta
 
     def from_rows(self, beta: Array) -> tuple[float, Array]:
         """The cost and its gradient, by one pass."""

@@ -128,7 +128,9 @@ def descend_stochastic(objective: Objective, start: Array, checkpoint: Checkpoin
             state |= {"epoch": np.array(epoch + 1), "buffer": np.array(0)}
             point = state["total"] / state["averaged"] if state["averaged"] else state["point"]
             beta = problem.beta(coordinates.to_theta(point))
-            if epoch + 1 == most or (epoch and not settings.epochs and objective.excess(*objective.at(beta)) <= TOLERANCE):
+            if epoch + 1 == most or (
+                epoch and not settings.epochs and objective.excess(*objective.at(beta)) <= TOLERANCE
+            ):
                 return objective.finish(beta, epoch + 1, CLOSE_ENOUGH, Monitor(1, state))
 
 

@@ -31,7 +31,9 @@ class Converter:
     def columns(self) -> dict[int, bool]:
         textual = {source for (_, kind), source in self.sources.items() if kind != "number"}
         textual.update(self.kept.values())
-        return {source: source not in textual for source in {*self.sources.values(), *textual} if isinstance(source, int)}
+        return {
+            source: source not in textual for source in {*self.sources.values(), *textual} if isinstance(source, int)
+        }
 
     def convert(self, raw: Raw) -> Batch:
         batch = Batch(raw.rows, raw.place, bad=dict(raw.bad))
@@ -49,9 +51,7 @@ class Converter:
                 value = quoted(to_series(column)[error.row])
                 raise InputError(f"{raw.place(error.row)}, column {quoted(name)}: {value} {error}") from None
         if batch.bad and self.reading.bad_rows == "error":
-            first = batch.bad[min(batch.bad)]
-            joint = ", " if first.reason.startswith("column") else ": "
-            raise InputError(f"{first.place}{joint}{first.reason}. Fix it, or pass --bad-rows skip.")
+            raise InputError(f"{batch.bad[min(batch.bad)].message}. Fix it, or pass --bad-rows skip.")
         batch.bad = dict(sorted(batch.bad.items()))
         return batch
 

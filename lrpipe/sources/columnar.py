@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -217,7 +217,9 @@ class MemoryTable(_Columnar):
             else:
                 self._table = table.to_arrow() if isinstance(table, pl.DataFrame) else pa.table(table)
         except (pa.ArrowException, TypeError, ValueError) as error:
-            raise InputError(f"Give paths, or a pandas, Polars or Arrow table with one type per column: {error}") from None
+            raise InputError(
+                f"Give paths, or a pandas, Polars or Arrow table with one type per column: {error}"
+            ) from None
         super().__init__(self.SHOWN, self._table.schema)
 
     def _head(self, positions: list[int], rows: int) -> Iterator[Raw]:

@@ -95,7 +95,11 @@ def _attempt(
 
 
 def all_parts(
-    origins: Sequence[Any], wanted: Sequence[str], reading: Reading, use: Callable[[Source, Engine], list[R]], engine: Engine
+    origins: Sequence[Any],
+    wanted: Sequence[str],
+    reading: Reading,
+    use: Callable[[Source, Engine], list[R]],
+    engine: Engine,
 ) -> list[R]:
     opened = open_each(origins, wanted, reading, use, engine)
     return [part for parts in opened if isinstance(parts, list) for part in parts]

@@ -51,6 +51,10 @@ def too_long(shown: str, line: int) -> InputError:
     )
 
 
+def undecodable(place: str, encoding: str) -> InputError:
+    return InputError(f"{place} is not {encoding} text. Pass its encoding, such as --encoding cp1252.")
+
+
 @dataclass(frozen=True)
 class Text:
     """A file's text. A plain file can be read from any offset; others only from the start."""
@@ -122,13 +126,7 @@ class Text:
                     offset -= len(line.encode())
                 yield lambda size: decoded.read(size).encode()
             except UnicodeError:
-                raise self.undecodable("") from None
-
-    def undecodable(self, place: str) -> InputError:
-        return InputError(
-            f"{self.file.shown}{place} is not {self.encoding} text. "
-            "Pass its encoding, such as --encoding cp1252, or save it as UTF-8."
-        )
+                raise undecodable(self.file.shown, self.encoding) from None
 
     def slabs(self, offset: int, lines_before: int, quoting: bool) -> Iterator[Slab]:
         """Everything from `offset` on, in order."""
@@ -150,7 +148,9 @@ class Text:
         begin, size = self.start + offset, self.file.size
         starts = list(range(begin, max(size - TAIL_BYTES, begin + 1), SLAB_BYTES))
         cuts, inside, lines = [(begin, lines_before)], 0, lines_before
-        for start, (ends, quotes, first_ends) in zip(starts, engine.map(functools.partial(self._count, quoting), starts)):
+        for start, (ends, quotes, first_ends) in zip(
+            starts, engine.map(functools.partial(self._count, quoting), starts)
+        ):
             if start > begin and first_ends:
                 position, index = first_ends.get(inside) or first_ends[1 - inside]
                 inside ^= inside not in first_ends  # a stray quote, such as 5" for inches
@@ -170,7 +170,11 @@ class Text:
             return ends, 0, {0: (data.index(b"\n"), 0)} if ends else {}
         positions, odd, quotes = _line_ends(data)
         firsts = {parity: np.flatnonzero(odd == parity)[:1] for parity in (0, 1)}
-        return len(positions), quotes, {p: (int(positions[i[0]]), int(i[0])) for p, i in firsts.items() if len(i)}
+        return (
+            len(positions),
+            quotes,
+            {p: (int(positions[i[0]]), int(i[0])) for p, i in firsts.items() if len(i)},
+        )
 
 
 def _line_ends(data: bytes) -> tuple[Array, Array, int]:

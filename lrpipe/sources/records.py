@@ -35,7 +35,10 @@ def _scan(data: Array, ends: Array, delimiter: int, out: Array) -> int:
         if quotes == 0 and not inside:
             fields += int(delimiters)
         else:
-            previous, padded = delimiter, False  # the last byte that was not a space; 256 after a closing quote
+            previous, padded = (
+                delimiter,
+                False,
+            )  # the last byte that was not a space; 256 after a closing quote
             for i in range(len(text)):
                 byte = int(text[i])
                 if inside:

@@ -174,7 +174,12 @@ class Source:
         return suggestion(name, names)
 
     def parts(
-        self, design: Design, engine: Engine, split: Split | None = None, keep: Sequence[str] = (), labelled: bool = True
+        self,
+        design: Design,
+        engine: Engine,
+        split: Split | None = None,
+        keep: Sequence[str] = (),
+        labelled: bool = True,
     ) -> list[SourcePart]:
         """The rows as `design` encodes them. Unless `labelled`, only the features are read."""
         needs = needs_of(design.variables if labelled else design.features)
@@ -188,7 +193,10 @@ class Source:
         converter = Converter(sources, self.reading, self.reading.decimal or self.table.decimal(), order, kept)
         salt = hash_text(self._first_row(), split.seed) if split else 0
         single = all(i in self.table.single for i, number in converter.columns.items() if number)
-        return [SourcePart(piece, converter, design, split, salt, self.table.typed, single) for piece in self.table.pieces(engine)]
+        return [
+            SourcePart(piece, converter, design, split, salt, self.table.typed, single)
+            for piece in self.table.pieces(engine)
+        ]
 
     def _first_row(self) -> str:
         """The numbers of the first row, spelled the same in every format and column order."""

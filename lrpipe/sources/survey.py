@@ -33,7 +33,7 @@ def survey(sources: Sequence[Source]) -> dict[str, ColumnGuess]:
                 samples[name if earlier in own else earlier].append(sample)
     guesses = {}
     for name, found in samples.items():
-        guess = _guess(name, found, sources[0].reading.na_values)
+        guess = guess_column(name, found, sources[0].reading.na_values)
         if 2 * len(found) <= len(sources):
             guess = ColumnGuess(guess.kind, "not in most files")
         elif re.fullmatch(r"Unnamed: \d+", name):
@@ -42,7 +42,7 @@ def survey(sources: Sequence[Source]) -> dict[str, ColumnGuess]:
     return guesses
 
 
-def _guess(name: str, samples: list[tuple[pl.Series | None, bool]], na_values: Sequence[str]) -> ColumnGuess:
+def guess_column(name: str, samples: list[tuple[pl.Series | None, bool]], na_values: Sequence[str]) -> ColumnGuess:
     filled = [(column, typed) for column, typed in samples if column is not None and column.count()]
     if any(column is None for column, _ in samples):
         return ColumnGuess("text", "nested values")

@@ -16,7 +16,7 @@ from lrpipe.runtime.errors import InputError, counted, printable
 from lrpipe.runtime.settings import Reading
 from lrpipe.sources import numbers
 from lrpipe.sources.header import Header, find_header
-from lrpipe.sources.lines import Slab, Span, Text
+from lrpipe.sources.lines import Slab, Span, Text, undecodable
 from lrpipe.sources.records import Records, check_records
 from lrpipe.sources.table import Piece, Raw, tidy_names
 
@@ -73,13 +73,13 @@ class _TextTable(abc.ABC):
 
 @dataclass(frozen=True)
 class DelimitedParser:
-    text: Text
+    shown: str
     header: Header
     direct: bool  # whether Polars may read numbers itself, which it does only with a decimal point
     marker: str  # the file's usual word for a missing number
 
     def __call__(self, slab: Slab, columns: Mapping[int, bool]) -> Raw:
-        shown = self.text.file.shown
+        shown = self.shown
         records = check_records(slab, self.header, shown)
         if records.total_line:
             progress.note(f"{shown}, line {records.total_line}: skipped a final Total row.")
@@ -116,8 +116,8 @@ class DelimitedParser:
             records.slab.data.decode()
         except UnicodeDecodeError as error:
             line = records.slab.lines_before + records.slab.data.count(b"\n", 0, error.start) + 1
-            raise self.text.undecodable(f", line {line},") from None
-        raise InputError(f"{self.text.file.shown}, from line {records.line(0)}: {reason}. Save it again as CSV.")
+            raise undecodable(f"{self.shown}, line {line},", "utf-8") from None
+        raise InputError(f"{self.shown}, from line {records.line(0)}: {reason}. Save it again as CSV.")
 
 
 class DelimitedTable(_TextTable):
@@ -133,7 +133,7 @@ class DelimitedTable(_TextTable):
     @functools.cached_property
     def _frame(self) -> pl.DataFrame:
         records = check_records(self._head, self._header, self.shown)
-        parser = DelimitedParser(self._text, self._header, False, "")
+        parser = DelimitedParser(self.shown, self._header, False, "")
         return parser.frame(records, dict.fromkeys(range(len(self.names)), False))
 
     def sample(self, rows: int) -> list[pl.Series | None]:
@@ -152,7 +152,7 @@ class DelimitedTable(_TextTable):
         decimal = self.decimal()
         direct = decimal == "." or (decimal is None and self._header.delimiter != ";")
         marker = self._cells.filter(self._cells.is_in(numbers.MARKERS)).mode().sort()
-        return DelimitedParser(self._text, self._header, direct, marker[0] if len(marker) else "NA")
+        return DelimitedParser(self.shown, self._header, direct, marker[0] if len(marker) else "NA")
 
 
 @dataclass(frozen=True)
@@ -175,13 +175,13 @@ class JsonParser:
             if len(frame) != len(numbered):
                 raise pl.exceptions.ComputeError
         except pl.exceptions.PolarsError:  # Python's parser finds the broken lines, and takes NaN too
-            objects = [_json_object(line) for _, line in numbered]
+            objects = [json_object(line) for _, line in numbered]
             bad = {i: BadRow(place(i), "it is not a JSON object", text(i)) for i, o in enumerate(objects) if o is None}
             frame = _as_text([each or {} for each in objects], list(schema))
         return Raw(len(numbered), {i: frame[self.keys[i]] for i in columns}, place, text, bad)
 
 
-def _json_object(line: bytes) -> dict[str, Any] | None:
+def json_object(line: bytes) -> dict[str, Any] | None:
     try:
         parsed = json.loads(line, parse_constant=lambda word: None if word == "NaN" else word)
     except (ValueError, RecursionError):
@@ -199,7 +199,7 @@ class JsonTable(_TextTable):
 
     def __init__(self, text: Text, head: bytes, whole: bool) -> None:
         super().__init__(text, head, whole, 0, 0)
-        self._objects = [each for line in head.split(b"\n") if (each := _json_object(line)) is not None]
+        self._objects = [each for line in head.split(b"\n") if (each := json_object(line)) is not None]
         if not self._objects:
             raise InputError(f"{self.shown} is not JSON Lines. Write one JSON object on each line.")
         self._keys = list(dict.fromkeys(key for each in self._objects for key in each))

@@ -30,7 +30,9 @@ def parse_times(cells: pl.Series, order: str | None) -> pl.Series:
             quick = cells.str.to_datetime(layout, time_unit="us", strict=False)
             if quick.null_count() == cells.null_count():
                 return quick
-    parts = cells.str.replace(r"^(\d{4})(\d\d)(\d\d)(\.0)?$", "${1}-${2}-${3}").str.extract_groups(_PARTS).struct.unnest()
+    parts = (
+        cells.str.replace(r"^(\d{4})(\d\d)(\d\d)(\.0)?$", "${1}-${2}-${3}").str.extract_groups(_PARTS).struct.unnest()
+    )
     a, b, c = (parts[name].cast(pl.Int32, strict=False) for name in "abc")
     year_first = (parts["a"].str.len_chars() == 4) & a.is_not_null()
     order = order or order_evidence(cells)

@@ -28,7 +28,9 @@ ENOUGH = 0.001  # enough rows bring the cross-validation cost this close to its 
 Point = tuple[int, Array, Array]  # training rows; the training and the validation cost of each fold
 
 
-def _fold_costs(design: Design, prefixes: Sequence[Moments], folds: Sequence[Moments], alpha: float, settings: Settings) -> Point | None:
+def _fold_costs(
+    design: Design, prefixes: Sequence[Moments], folds: Sequence[Moments], alpha: float, settings: Settings
+) -> Point | None:
     """Fit to the prefixes of all folds but one, and validate on the whole of that one."""
     results = []
     for k, fold in enumerate(folds):
@@ -36,7 +38,10 @@ def _fold_costs(design: Design, prefixes: Sequence[Moments], folds: Sequence[Mom
         if rest and fold.rows:
             problem = Problem(design, merge_moments(rest, 10**9), bool(alpha))
             solution = solve_penalised(problem, alpha, settings) if alpha else solve_normal(problem)
-            costs = (solution.residual_squares / problem.weight, solution.linear.squared_error(fold) / fold.weight)
+            costs = (
+                solution.residual_squares / problem.weight,
+                solution.linear.squared_error(fold) / fold.weight,
+            )
             results.append((problem.moments.rows, *costs))
     if not results:
         return None
@@ -44,7 +49,9 @@ def _fold_costs(design: Design, prefixes: Sequence[Moments], folds: Sequence[Mom
     return round(rows.mean()), training / 2, validation / 2
 
 
-def cross_validate(design: Design, folds: Sequence[Moments], alpha: float, settings: Settings) -> CrossValidation | None:
+def cross_validate(
+    design: Design, folds: Sequence[Moments], alpha: float, settings: Settings
+) -> CrossValidation | None:
     point = _fold_costs(design, folds, folds, alpha, settings)
     return None if point is None else _summary(point[2])
 
@@ -61,7 +68,9 @@ def curve_shares(rows: int, terms: int, count: int) -> list[float]:
     return [*np.geomspace(smallest / fitted, 1, count)[:-1].tolist(), 1.0]
 
 
-def _points_from_moments(pool: Pool, problem: Problem, folds: Sequence[Moments], alpha: float, settings: Settings) -> list[Point | None]:
+def _points_from_moments(
+    pool: Pool, problem: Problem, folds: Sequence[Moments], alpha: float, settings: Settings
+) -> list[Point | None]:
     """Each size adds the rows between it and the last, so no row is read twice. The last size reads none."""
     points, prefixes, done = [], list[Moments](), 0.0
     for share in curve_shares(pool.training_rows, len(problem), SIZES):
@@ -72,7 +81,9 @@ def _points_from_moments(pool: Pool, problem: Problem, folds: Sequence[Moments],
     return points
 
 
-def _points_from_refits(pool: Pool, problem: Problem, folds: Sequence[Moments], alpha: float, settings: Settings) -> list[Point | None]:
+def _points_from_refits(
+    pool: Pool, problem: Problem, folds: Sequence[Moments], alpha: float, settings: Settings
+) -> list[Point | None]:
     """Too wide for moments: conjugate gradient on each prefix, validated on the last fold only."""
     points: list[Point | None] = []
     plain, linear = Settings(solver="cg", epochs=50, standardize=settings.standardize), None
@@ -83,12 +94,17 @@ def _points_from_refits(pool: Pool, problem: Problem, folds: Sequence[Moments], 
             objective = Objective(prefix, rows, alpha, plain)
             solution = descend(objective, objective.start(linear and linear.on(prefix.basis)), None, "cg", 1e-5)
             linear = solution.linear
-            costs = (solution.residual_squares / prefix.weight, mean_squared_error(linear, folds[-1], pool.rows([FOLDS - 1])))
+            costs = (
+                solution.residual_squares / prefix.weight,
+                mean_squared_error(linear, folds[-1], pool.rows([FOLDS - 1])),
+            )
             points.append((rows.count, np.array([costs[0] / 2]), np.array([costs[1] / 2])))
     return points
 
 
-def learning_curve(pool: Pool, problem: Problem, folds: Sequence[Moments], alpha: float, settings: Settings) -> Curve | None:
+def learning_curve(
+    pool: Pool, problem: Problem, folds: Sequence[Moments], alpha: float, settings: Settings
+) -> Curve | None:
     """None if there are too few rows to validate on."""
     find = _points_from_moments if problem.moments.complete else _points_from_refits
     with progress.activity("Learning curves", None):

@@ -38,7 +38,9 @@ def _contents(update: Update, files: list[File]) -> dict[str, str]:
         hashes.setdefault(file, []).append(found)
     # Empty files are alike only in being empty, so each is a drop of its own.
     return {
-        file.name: digest(hashes[file], file.keys, "" if file.size else file.name) if file in hashes else seen[file.name].content
+        file.name: digest(hashes[file], file.keys, "" if file.size else file.name)
+        if file in hashes
+        else seen[file.name].content
         for file in files
     }
 

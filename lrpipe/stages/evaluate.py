@@ -97,7 +97,10 @@ def held_out_scores(linear: Linear, pool: Pool, totals: Totals) -> Scores | None
         return sampled.scores()
     squares = mean_squared_error(linear, moments, pool.rows([TEST])) * moments.weight
     absolute = sampled.absolute / sampled.weight * moments.weight
-    offset, variation = moments.target_mean - linear.basis.shift[-1], moments.target_squares(moments.target_mean)
+    offset, variation = (
+        moments.target_mean - linear.basis.shift[-1],
+        moments.target_squares(moments.target_mean),
+    )
     return Errors(moments.rows, moments.weight, squares, absolute, float(offset), variation).scores()
 
 

@@ -1,19 +1,16 @@
 """From opened files to stored drops, within the memory and the disk that there is."""
 
-import csv
 import functools
-import io
 import math
 import shutil
 from collections.abc import Sequence
 
-from lrpipe.model.batch import BadRow
 from lrpipe.model.design import Design
-from lrpipe.model.encoder import BAD, Tally
+from lrpipe.model.encoder import Tally
 from lrpipe.numerics.block import block_rows
 from lrpipe.runtime import paths, progress
 from lrpipe.runtime.engine import LIBRARY_BYTES, MB, PREFECT_BYTES, TASK_BYTES, Engine, Serial
-from lrpipe.runtime.errors import InputError, StorageError, counted
+from lrpipe.runtime.errors import InputError, LrpipeError
 from lrpipe.runtime.settings import Settings, parse_size
 from lrpipe.sources.source import Source, SourcePart, Split
 from lrpipe.stages.shuffle import Shuffle
@@ -75,7 +72,7 @@ def _check_disk(jobs: Sequence[Shuffle], folder: str) -> None:
     sizes = [job.size // (2 if job.parts and job.parts[0].single else 1) for job in jobs]
     needed, free = sum(sizes) + max(sizes) + 2 * MB, shutil.disk_usage(folder).free
     if needed > free:
-        raise StorageError(
+        raise LrpipeError(
             f"Storing the rows needs about {needed // MB:,} MB in {paths.shown(folder)}, "
             f"and {free // MB:,} MB are free. Free some space, or choose another disk."
         )

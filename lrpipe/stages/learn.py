@@ -62,7 +62,9 @@ def train_model(update: Update, curve: Curve | None) -> Trained:
         return Trained(train(training, update.settings), list(training.folds))
 
 
-def evaluate_model(update: Update, trained: Trained, curve: Curve | None) -> tuple[Scores | None, CrossValidation | None]:
+def evaluate_model(
+    update: Update, trained: Trained, curve: Curve | None
+) -> tuple[Scores | None, CrossValidation | None]:
     model = trained.model
     with progress.timed(update.seconds, "evaluate"):
         scores = held_out_scores(model.linear, update.pool, update.totals)
@@ -146,7 +148,13 @@ def _drop_points(update: Update, model: Fitted) -> list[DropPoint]:
 
 def _moves(old: Fitted, new: Fitted) -> list[Move]:
     """The terms whose change matters most to predictions."""
-    spreads = {name: each.predictor.spread[column] for each in (old, new) for name, column in zip(each.coefficients, each.columns)}
-    sizes = {name: abs(new.coefficients.get(name, 0) - old.coefficients.get(name, 0)) * s for name, s in spreads.items()}
+    spreads = {
+        name: each.predictor.spread[column]
+        for each in (old, new)
+        for name, column in zip(each.coefficients, each.columns)
+    }
+    sizes = {
+        name: abs(new.coefficients.get(name, 0) - old.coefficients.get(name, 0)) * s for name, s in spreads.items()
+    }
     names = sorted((name for name, size in sizes.items() if size > 1e-9 * new.rmse), key=lambda name: -sizes[name])
     return [Move(name, old.coefficients.get(name), new.coefficients.get(name)) for name in names[:MOVES_KEPT]]

@@ -6,7 +6,7 @@ import secrets
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from lrpipe.model.design import Design, needs_of
 from lrpipe.model.encoder import Tally
 from lrpipe.model.fitted import Fitted
 from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.block import Block, Layout, Part
+from lrpipe.numerics.block import Block, Layout
 from lrpipe.numerics.moments import Moments
 from lrpipe.numerics.sampling import FOLDS
 from lrpipe.runtime import paths, progress
@@ -24,7 +24,14 @@ from lrpipe.runtime.settings import Settings
 from lrpipe.solvers.passes import Rows, bundled, merge_groups, summarise_blocks
 from lrpipe.sources.dataset import design_for, open_each
 from lrpipe.sources.source import EncodedPart, Split
-from lrpipe.stages.ingest import FOLDED_COPIES, PLAIN_COPIES, moment_limit, part_maker, plan_memory, store_drops
+from lrpipe.stages.ingest import (
+    FOLDED_COPIES,
+    PLAIN_COPIES,
+    moment_limit,
+    part_maker,
+    plan_memory,
+    store_drops,
+)
 from lrpipe.stages.pool import SAMPLE_CELLS, SAMPLE_ROWS, TRAINING, Pool
 from lrpipe.stages.shuffle import Shuffle
 from lrpipe.stages.train import Training, train
@@ -69,7 +76,10 @@ def _summarise(layout: Layout, limit: int, folds: int, share: float, parts: Sequ
 
 
 def _merge(limit: int, many: list[Summary]) -> Summary:
-    folds, blocks = merge_groups(limit, [each.folds for each in many]), [b for each in many for b in each.sample]
+    folds, blocks = (
+        merge_groups(limit, [each.folds for each in many]),
+        [b for each in many for b in each.sample],
+    )
     return Summary(folds, Tally.sum(each.tally for each in many), [Block.join(blocks)] if blocks else [])
 
 

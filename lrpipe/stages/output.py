@@ -21,7 +21,10 @@ from lrpipe.stages.predict import Predicting, Remarks
 _SEPARATORS = {"csv": ",", "tsv": "\t"}
 _PLAIN_NUMBER = r"^[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?$"
 # Text from a CSV file becomes a number in Parquet only if nothing of its spelling is lost.
-_LOSSLESS = {pl.Int64(): r"^-?(0|[1-9]\d{0,17})$", pl.Float64(): r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d+)?$"}
+_LOSSLESS = {
+    pl.Int64(): r"^-?(0|[1-9]\d{0,17})$",
+    pl.Float64(): r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d+)?$",
+}
 
 
 def _inert(cells: pl.Series) -> pl.Series:
@@ -33,7 +36,9 @@ def _inert(cells: pl.Series) -> pl.Series:
 def _csv(frame: pl.DataFrame, separator: str, header: bool) -> bytes:
     if nested := [column.name for column in frame if column.dtype.is_nested()]:
         raise InputError(f"--keep {nested[0]} holds lists or records, which CSV cannot. Write Parquet instead.")
-    frame = frame.with_columns(pl.col(pl.Duration).dt.total_microseconds() / 1e6, pl.col(pl.Categorical).cast(pl.String))
+    frame = frame.with_columns(
+        pl.col(pl.Duration).dt.total_microseconds() / 1e6, pl.col(pl.Categorical).cast(pl.String)
+    )
     frame = pl.DataFrame([_inert(column) if column.dtype == pl.String else column for column in frame])
     frame.columns = _inert(pl.Series(frame.columns)).to_list()
     # Alone on its line, a missing prediction would look like a blank line, which readers skip.
@@ -49,7 +54,9 @@ def write_bad_rows(tally: Tally, url: str) -> None:
 
 
 def refuse_overwrite(url: str, inputs: Iterable[Any]) -> None:
-    if any(paths.same(url, each.url if isinstance(each, File) else each) for each in inputs if isinstance(each, File | str)):
+    if any(
+        paths.same(url, each.url if isinstance(each, File) else each) for each in inputs if isinstance(each, File | str)
+    ):
         raise InputError(f"{paths.shown(url)} is one of the inputs. Choose another name for the output.")
 
 
@@ -101,7 +108,12 @@ def _join_parquet(out: IO[bytes], urls: Sequence[str], types: pl.DataFrame) -> N
 
 
 def write_predictions(
-    predicting: Predicting, origins: Sequence[Any], reading: Reading, keep: Sequence[str], url: str, engine: Engine
+    predicting: Predicting,
+    origins: Sequence[Any],
+    reading: Reading,
+    keep: Sequence[str],
+    url: str,
+    engine: Engine,
 ) -> Remarks:
     """Each task writes its own share; these are then joined into one file that appears whole or not at all."""
     kind = url.rsplit(".", 1)[-1].lower()

@@ -107,14 +107,21 @@ class Pool:
 
     def rows(self, groups: Sequence[int], start: float = 0.0, stop: float = 1.0) -> Rows:
         """The rows of these groups between two shares of their stored order."""
-        return Rows(self.engine, self.layout, self._strips(groups, start, stop), not paths.is_remote(self.drops[0].url))
+        return Rows(
+            self.engine,
+            self.layout,
+            self._strips(groups, start, stop),
+            not paths.is_remote(self.drops[0].url),
+        )
 
     def _reusable(self, earlier: Totals | None) -> Totals | None:
         """Earlier totals serve if their drops are the first of these, weighted in the same proportions."""
         if earlier is None or earlier.keys != [drop.key for drop in self.drops[: len(earlier.keys)]]:
             return None
         ours = self.factors[: len(earlier.keys)]
-        return earlier if np.allclose(ours, earlier.factors * ours.max() / earlier.factors.max(), 1e-12, 1e-300) else None
+        return (
+            earlier if np.allclose(ours, earlier.factors * ours.max() / earlier.factors.max(), 1e-12, 1e-300) else None
+        )
 
     def moments(self, earlier: Totals | None = None) -> list[Moments]:
         """For each group. Only drops that `earlier` lacks are read."""
@@ -128,7 +135,10 @@ class Pool:
         groups = merge(merged)
         # Moments stored under a smaller --memory may lack products that now fit.
         lacking = [g for g, each in enumerate(groups) if not each.complete]
-        if lacking and sum(Labels.union([each.basis.labels for each in groups]).sizes) + groups[0].basis.dense <= self.limit:
+        if (
+            lacking
+            and sum(Labels.union([each.basis.labels for each in groups]).sizes) + groups[0].basis.dense <= self.limit
+        ):
             return [self.rows([g]).moments(self.limit) if g in lacking else each for g, each in enumerate(groups)]
         return groups
 

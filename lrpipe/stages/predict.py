@@ -1,28 +1,24 @@
 """Predictions for files and tables: one row for each input row, in order."""
 
 import functools
-import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from lrpipe.model.design import needs_of
 from lrpipe.model.encoder import Encoder, Tally
 from lrpipe.model.fitted import Fitted
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.block import Block
-from lrpipe.runtime import paths, progress
 from lrpipe.runtime.engine import Engine
 from lrpipe.runtime.errors import InputError, counted, listed, quoted
 from lrpipe.runtime.settings import Reading
 from lrpipe.solvers.exact import slices
 from lrpipe.sources.dataset import all_parts
-from lrpipe.sources.files import File
 from lrpipe.sources.source import Source, SourcePart
 
 FAR = 0.5  # a value is far outside the training range if it passes an end by this share of the range
@@ -102,7 +98,9 @@ class Predicting:
         block = block.recoded(self.model.linear.basis.labels)
         if (unseen := block.codes < 0).any():
             remarks.unseen_rows += int(unseen.any(axis=1).sum())
-            remarks.unseen += Counter(dict(zip((f.name for f in self.model.design.factors), unseen.sum(axis=0).tolist())))
+            remarks.unseen += Counter(
+                dict(zip((f.name for f in self.model.design.factors), unseen.sum(axis=0).tolist()))
+            )
         prediction = self.model.linear.predict(block)
         if self.interval is None:
             return {"prediction": prediction}

@@ -26,10 +26,6 @@ class Outcome(msgspec.Struct, frozen=True):
     seconds: dict[str, float]
     flow_run_id: str | None = None
 
-    @property
-    def needs_attention(self) -> bool:
-        return self.status == "held" or bool(self.quarantined)
-
     def overview(self) -> dict[str, Any]:
         """What `--json` prints."""
         record, drops = self.record, {"added": self.added, "quarantined": list(self.quarantined)}
@@ -56,7 +52,9 @@ def publish(update: Update, model: Fitted, record: Record, report: str) -> Outco
     files = {MODEL: encode_stored(model), RECORD: encode_stored(record), REPORT: report.encode()}
     folder, checksums = update.workspace.write_version(record.version, files)
     test_rmse = record.test.rmse if record.test else None
-    version = Version(record.version, folder, record.created, model.rows, test_rmse, record.held, update.inputs, checksums)
+    version = Version(
+        record.version, folder, record.created, model.rows, test_rmse, record.held, update.inputs, checksums
+    )
     update.manifest.versions.append(version)
     if not record.held:
         update.manifest.live = version.number
@@ -71,7 +69,11 @@ def leave_unchanged(update: Update) -> Outcome:
 
 
 def _outcome(
-    update: Update, status: Literal["published", "unchanged", "held"], version: Version, model: Fitted, record: Record
+    update: Update,
+    status: Literal["published", "unchanged", "held"],
+    version: Version,
+    model: Fitted,
+    record: Record,
 ) -> Outcome:
     workspace, drops = update.workspace, (update.added, update.skipped, update.quarantined)
     live, report = workspace.live(update.manifest).number, workspace.version_url(version, REPORT)

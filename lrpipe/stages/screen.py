@@ -95,11 +95,21 @@ def _changes(model: Fitted, drop: Drop, moments: Moments) -> Iterator[str]:
     assert drop.stored is not None
     design, p = model.design, model.predictor
     for j, variable in enumerate([*design.numbers, design.target]):
-        if p.spread[1 + j] and moments.observed[j] and abs(z := (moments.basis.shift[j] - p.shift[j]) / p.spread[1 + j]) > 3:
+        if (
+            p.spread[1 + j]
+            and moments.observed[j]
+            and abs(z := (moments.basis.shift[j] - p.shift[j]) / p.spread[1 + j]) > 3
+        ):
             yield f"the mean of {variable.name} moved {z:+.1f} standard deviations"
-    rates = {name: (count / drop.stored.rows, model.missing.get(name, 0) / model.rows) for name, count in drop.stored.missing.items()}
+    rates = {
+        name: (count / drop.stored.rows, model.missing.get(name, 0) / model.rows)
+        for name, count in drop.stored.missing.items()
+    }
     if unlabelled := drop.stored.dropped.get(NO_TARGET, 0):
-        rates[design.target.name] = (unlabelled / (unlabelled + drop.stored.rows), model.dropped.get(NO_TARGET, 0) / model.rows)
+        rates[design.target.name] = (
+            unlabelled / (unlabelled + drop.stored.rows),
+            model.dropped.get(NO_TARGET, 0) / model.rows,
+        )
     for name, (now, before) in rates.items():
         if now > before + 0.2:
             yield f"{name} is missing in {min(now, 1):.0%} of the rows, up from {before:.0%}"

@@ -127,7 +127,9 @@ def _piles(runs: Sequence[Run], contents: Contents, salt: int) -> list[Pile]:
     return [Pile(i * PILE_CHUNKS, *draw) for i, draw in enumerate(zip(starts, counts))]
 
 
-def _second_pass(drop: StoredDrop, runs: Sequence[Run], labels: Labels, salt: int, limit: int, pile: Pile) -> list[Moments]:
+def _second_pass(
+    drop: StoredDrop, runs: Sequence[Run], labels: Labels, salt: int, limit: int, pile: Pile
+) -> list[Moments]:
     """Write one pile, and return the moments of each group in it."""
     layout, bounds = drop.layout, np.cumsum([0, *pile.counts.sum(axis=1)])
     if len(runs) == 1:  # one run is already in uniform order

@@ -14,7 +14,7 @@ from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import Record
 from lrpipe.runtime import paths
 from lrpipe.runtime.engine import Engine, start_engine
-from lrpipe.runtime.errors import InputError, StorageError
+from lrpipe.runtime.errors import InputError, LrpipeError
 from lrpipe.runtime.settings import SHAPES_MODEL, SHAPES_ROWS, Settings, given_options, make_settings
 from lrpipe.sources.files import name_order
 from lrpipe.stages.ingest import FOLDED_COPIES, moment_limit
@@ -153,7 +153,7 @@ def updating(location: str, data: Sequence[str] | None, options: Mapping[str, An
             except InputError:
                 workspace.sweep(update.before) if update.before.versions else workspace.delete()
                 raise
-            except (OSError, StorageError):
-                with contextlib.suppress(OSError):
+            except (OSError, LrpipeError):
+                with contextlib.suppress(Exception):  # the storage may still be away
                     workspace.sweep(workspace.read(), keep_finished=True)
                 raise

@@ -57,7 +57,11 @@ def verify(workspace: Workspace) -> dict[str, int]:
                     problems.append(str(error))
     if problems:
         raise InputError("\n".join(problems))
-    return {"drops": len(drops), "rows": sum(drop.contents.rows for drop in drops), "versions": len(manifest.versions)}
+    return {
+        "drops": len(drops),
+        "rows": sum(drop.contents.rows for drop in drops),
+        "versions": len(manifest.versions),
+    }
 
 
 def rollback(workspace: Workspace, number: int | None) -> int:

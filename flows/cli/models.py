@@ -1,0 +1,129 @@
+"""Commands that make or use one model, without Prefect."""
+
+import shlex
+import sys
+from typing import Any
+
+import click
+import msgspec
+
+import lrpipe
+from lrpipe.runtime import paths, progress
+from lrpipe.runtime.errors import counted, printable
+from lrpipe.runtime.settings import READING, RUN_ONLY
+
+from .options import TRAINING, as_json, config, example, print_json, settings_options
+
+model_argument = click.argument("model")
+data_argument = click.argument("data", nargs=-1, required=True)
+USING = ("memory", "threads", "scheduler", *READING)
+
+
+@click.command(epilog=example("lrpipe fit trips/ --target tip --features fare,zone --out model.json"))
+@data_argument
+@click.option("--out", metavar="FILE", help="Save the model as JSON.")
+@click.option("--report", metavar="FILE", help="Write an HTML report.")
+@settings_options(name for name in TRAINING if name not in RUN_ONLY)
+@config
+@as_json
+def fit(data: tuple[str, ...], out: str | None, as_json: bool, **options: Any) -> None:
+    """Fit one model to all rows, at once.
+
+    DATA is a file, a folder, a glob or a URL.
+    """
+    from lrpipe.report.terminal import model_summary
+
+    model = lrpipe.fit(data, out=out, **options)
+    if as_json:
+        print_json(model.to_dict())
+        return
+    step = "Next: add --out model.json to keep the model, or use `lrpipe run` to test it on held-out rows."
+    if out:
+        step = f"Next: lrpipe predict {shlex.quote(out)} NEW.csv --out predictions.csv"
+    click.echo(model_summary(model.fitted, after=["", printable(step)]))
+
+
+@click.command(epilog=example("lrpipe predict ws new.csv --keep trip_id --interval 0.95 --out tips.csv"))
+@model_argument
+@data_argument
+@click.option("--out", metavar="FILE", required=True, help="A .csv, .tsv or .parquet file.")
+@click.option("--keep", metavar="A,B", default="", help="Columns to copy to the output.")
+@click.option("--interval", type=float, metavar="LEVEL", help="Add a prediction interval, such as 0.95.")
+@settings_options(USING)
+@as_json
+def predict(model: str, data: tuple[str, ...], out: str, keep: str, as_json: bool, **options: Any) -> None:
+    """Write a prediction for every row.
+
+    MODEL is a model file, a workspace or an online state.
+    """
+    kept = [name.strip() for name in keep.split(",") if name.strip()]
+    counts = lrpipe.load(model).predict_to(data, out, kept, **options)
+    if as_json:
+        print_json(counts)
+    else:
+        click.echo(f"Wrote {counted(counts['rows'], 'prediction')} to {printable(out)}.")
+
+
+@click.command(epilog=example("lrpipe evaluate ws trips-2024-01.parquet"))
+@model_argument
+@data_argument
+@settings_options(USING)
+@as_json
+def evaluate(model: str, data: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Score a model on labelled data."""
+    from lrpipe.report.facts import number
+
+    loaded = lrpipe.load(model)
+    scores, design = loaded.evaluate(data, **options), loaded.fitted.design
+    if as_json:
+        print_json(
+            msgspec.to_builtins(scores) | {"target": design.target.name, "where": design.where and design.where.name}
+        )
+    else:
+        click.echo(
+            f"{counted(scores.rows, 'row')}: RMSE {number(scores.rmse)}, MAE {number(scores.mae)}, R² {number(scores.r2)}. "
+            f"Predicting the training mean gives RMSE {number(scores.baseline_rmse)}."
+        )
+
+
+@click.command(epilog=example("lrpipe summary ws"))
+@model_argument
+@as_json
+def summary(model: str, as_json: bool) -> None:
+    """Show a model's whole coefficient table."""
+    loaded = lrpipe.load(model)
+    if as_json:
+        print_json(loaded.to_dict())
+    else:
+        click.echo(loaded.summary())
+
+
+@click.command(epilog=example("lrpipe export ws --to sql > model.sql"))
+@model_argument
+@click.option("--to", type=click.Choice(["sql"]), required=True, expose_value=False, help="The language.")
+def export(model: str) -> None:
+    """Print a model as one SQL expression."""
+    click.echo(lrpipe.load(model).to_sql(), color=True)  # color keeps click from altering a level's text
+
+
+@click.command(epilog=example("tail -n +1 -F trips.csv | lrpipe online state.json --target tip"))
+@click.argument("state")
+@settings_options(("target", "features", "exclude", "categorical", "names", "delimiter", "decimal", "na_values"))
+@click.option("--from", "start", metavar="MODEL", help="Start a new state from a trained model.")
+@click.option("--half-life", metavar="ROWS", help="Rows after which one counts half. Default: 1,500 or more.")
+@click.option("--save-every", type=click.FloatRange(0), default=10.0, metavar="SECONDS", help="Default: 10.")
+def online(state: str, start: str | None, save_every: float, **options: Any) -> None:
+    """Predict, then learn, row by row.
+
+    Reads CSV or JSON Lines from standard input and prints one line for each row. STATE is created or resumed.
+    """
+    from lrpipe.online.service import learn_stream, opened_state
+
+    url = paths.absolute(state)
+    with opened_state(url, lrpipe.load(start).fitted if start else None, options) as learner:
+        bad = learn_stream(learner, url, sys.stdin.fileno(), sys.stdout.buffer, save_every)
+    if bad:
+        progress.note(f"Skipped {counted(bad, 'bad line')} in all.")
+
+
+COMMANDS = [fit, predict, evaluate, summary, export, online]

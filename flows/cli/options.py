@@ -1,0 +1,67 @@
+"""Command-line options, made from the settings model."""
+
+import os
+import typing
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
+
+import click
+import msgspec
+
+from lrpipe.runtime.settings import READING, Settings, flag
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_HINTS = typing.get_type_hints(Settings, include_extras=True)
+# Columns first and reading last: the order in which people need them.
+TRAINING = (*Settings.__struct_fields__[len(READING) :], *READING)
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+config = click.option("--config", metavar="FILE", help="A TOML file of options. Flags win.")
+
+
+def _limit_threads(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    if value and value.isdigit() and int(value):
+        os.environ.setdefault("POLARS_MAX_THREADS", value)  # Polars reads this once, when it is imported
+    return value
+
+
+def _option(name: str) -> Callable[[F], F]:
+    kind, *metas = typing.get_args(_HINTS[name])
+    meta, default = metas[-1], getattr(Settings(), name)
+    if kind is bool:
+        return click.option(flag(name), name, is_flag=True, flag_value=False, default=None, help=meta.description)
+    text = meta.description + (f" Default: {default}." if default not in (None, ()) else "")
+    extra: dict[str, Any] = {"metavar": meta.title}
+    if not meta.title:
+        literal = kind if typing.get_origin(kind) is Literal else typing.get_args(kind)[0]
+        extra = {"type": click.Choice(typing.get_args(literal))}
+    if name == "derive":
+        extra |= {"multiple": True, "callback": lambda context, option, values: values or None}
+    elif meta.title == "A,B":
+        extra |= {
+            "multiple": True,
+            "callback": lambda context, option, values: ",".join(values) if values else None,
+        }
+    elif name == "threads":
+        extra["callback"] = _limit_threads
+    return click.option(flag(name), name, help=text, **extra)
+
+
+def settings_options(names: Iterable[str]) -> Callable[[F], F]:
+    """An option that is not given arrives as None, so that a config file or the workspace can supply it."""
+
+    def decorate(command: F) -> F:
+        for name in reversed(list(names)):
+            command = _option(name)(command)
+        return command
+
+    return decorate
+
+
+def example(*lines: str) -> str:
+    return "\b\nExample:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def print_json(value: object) -> None:
+    click.echo(msgspec.json.encode(value))

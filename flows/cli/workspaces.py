@@ -1,0 +1,166 @@
+"""Commands that work on a workspace. Those that train start a Prefect flow."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lrpipe.runtime import paths
+from lrpipe.runtime.errors import counted, printable
+from lrpipe.runtime.settings import given_options
+
+from .options import TRAINING, as_json, config, example, print_json, settings_options
+
+workspace_argument = click.argument("workspace")
+resources = settings_options(("memory", "threads", "scheduler"))
+
+
+def _start(flow: str, as_json: bool, **parameters: Any) -> int:
+    from ..server import prefect_api
+
+    with prefect_api():
+        from .. import pipeline
+
+        result = getattr(pipeline, flow)(**parameters)
+    summary = result.pop("summary")
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(summary)
+    return 3 if result["status"] == "held" or result["drops"]["quarantined"] else 0
+
+
+def _retrain(workspace: str, as_json: bool, **parameters: Any) -> int:
+    from lrpipe.store.workspace import Workspace
+
+    Workspace(workspace).read()
+    return _start("retrain", as_json, workspace=paths.absolute(workspace), **parameters)
+
+
+@click.command(epilog=example("lrpipe demo"))
+@click.option("--folder", default="lrpipe-demo", help="Where its data and workspace go. Default: lrpipe-demo.")
+@as_json
+def demo(folder: str, as_json: bool) -> int:
+    """Run the whole pipeline on the 2013 New York flights."""
+    from ..demo import OPTIONS, write_monthly_drops
+
+    data, workspace = Path(folder, "flights").absolute(), Path(folder, "workspace").absolute()
+    write_monthly_drops(data)
+    return _start("train", as_json, data=[str(data)], workspace=str(workspace), **OPTIONS)
+
+
+@click.command(epilog=example("lrpipe run trips/ --workspace ws --target tip --exclude total"))
+@click.argument("data", nargs=-1, required=True)
+@click.option("--workspace", metavar="WS", required=True, help="A folder or s3:// URL for rows and models.")
+@settings_options(name for name in TRAINING if name != "scratch")
+@config
+@as_json
+def run(data: tuple[str, ...], workspace: str, as_json: bool, **options: Any) -> int:
+    """Ingest, shuffle, train, evaluate and publish.
+
+    DATA is a file, a folder, a glob or a URL. The workspace remembers it and the options. Options given
+    without --target or --formula change the remembered ones.
+    """
+    entries = [paths.absolute(entry) for entry in data]
+    return _start("train", as_json, data=entries, workspace=paths.absolute(workspace), **given_options(options))
+
+
+@click.command(epilog=example("lrpipe retrain ws"))
+@workspace_argument
+@resources
+@as_json
+def retrain(workspace: str, as_json: bool, **options: Any) -> int:
+    """Learn whatever is new or changed in a workspace's data."""
+    return _retrain(workspace, as_json, **options)
+
+
+@click.command(epilog=example("lrpipe serve ws --watch --cron '0 6 * * *'"))
+@workspace_argument
+@click.option("--cron", metavar="EXPR", help="Retrain on this schedule, in local time.")
+@click.option("--watch", is_flag=True, help="Retrain when a file arrives. The default without --cron.")
+@click.option("--port", type=click.IntRange(0, 65535), help="Of the server that it starts. Default: 4200 if free.")
+def serve(workspace: str, cron: str | None, watch: bool, port: int | None) -> None:
+    """Keep retraining, on a schedule or as files arrive."""
+    from ..serve import serve
+
+    serve(workspace, cron, watch or cron is None, port, click.echo)
+
+
+@click.command(epilog=example("lrpipe status ws"))
+@workspace_argument
+@as_json
+def status(workspace: str, as_json: bool) -> None:
+    """Show a workspace's drops and versions."""
+    from lrpipe.report.terminal import status_summary
+    from lrpipe.store import admin
+    from lrpipe.store.workspace import Workspace
+
+    found = admin.status(Workspace(workspace))
+    if as_json:
+        print_json(found)
+    else:
+        click.echo(status_summary(found))
+
+
+@click.command(epilog=example("lrpipe verify ws"))
+@workspace_argument
+@as_json
+def verify(workspace: str, as_json: bool) -> None:
+    """Check every checksum in a workspace."""
+    from lrpipe.store import admin
+    from lrpipe.store.workspace import Workspace
+
+    counts = admin.verify(Workspace(workspace))
+    if as_json:
+        print_json(counts)
+    else:
+        click.echo(f"All is intact: {', '.join(counted(count, name[:-1]) for name, count in counts.items())}.")
+
+
+@click.command(epilog=example("lrpipe accept ws trips-2024-03.csv"))
+@workspace_argument
+@click.argument("drop")
+@resources
+@as_json
+def accept(workspace: str, drop: str, as_json: bool, **options: Any) -> int:
+    """Let a quarantined or forgotten drop in, and retrain.
+
+    DROP is its path relative to DATA. A drop whose stored rows are damaged is read again.
+    """
+    return _retrain(workspace, as_json, accept=drop, **options)
+
+
+@click.command(epilog=example("lrpipe forget ws trips-2024-03.csv"))
+@workspace_argument
+@click.argument("drop")
+@resources
+@as_json
+def forget(workspace: str, drop: str, as_json: bool, **options: Any) -> int:
+    """Delete a drop's stored rows, and retrain without it.
+
+    Its file is not touched, and that content stays out until it is accepted.
+    """
+    return _retrain(workspace, as_json, forget=drop, **options)
+
+
+@click.command(epilog=example("lrpipe rollback ws", "lrpipe rollback ws 3"))
+@workspace_argument
+@click.argument("version", type=int, required=False)
+@as_json
+def rollback(workspace: str, version: int | None, as_json: bool) -> None:
+    """Make another version live, until new data arrives.
+
+    By default, the one before the live version. A held version can be made live this way too.
+    """
+    from lrpipe.store import admin
+    from lrpipe.store.workspace import Workspace
+
+    live = admin.rollback(Workspace(workspace), version)
+    if as_json:
+        print_json({"version": live})
+    else:
+        click.echo(f"Version {live} is live in {printable(workspace)}, until new data arrives.")
+
+
+FIRST = [demo, run, retrain, serve]
+LATER = [status, verify, accept, forget, rollback]

@@ -1,0 +1,88 @@
+"""The flows. Prefect orders a few coarse stages; Dask runs the chunks inside each."""
+
+from pathlib import Path
+from typing import Any
+
+from prefect import flow
+
+import lrpipe
+from lrpipe.runtime import progress
+from lrpipe.stages import discover, intake, learn, publish, screen
+from lrpipe.stages.update import Update, updating
+
+from .signals import announce, notes_logged, scored
+from .tasks import stage, with_retries
+
+
+def _pipeline(update: Update, attended: bool) -> publish.Outcome:
+    arrivals = stage("Find new files", discover.discover, update, attended)
+    if arrivals:
+        drops = stage("Ingest and shuffle", intake.take_in, update, arrivals, attended)
+        stage("Check new drops", screen.screen, update, drops)
+    if update.is_current:
+        return publish.leave_unchanged(update)
+    curve = stage("Learning curves", learn.draw_curves, update)
+    trained = stage("Train", learn.train_model, update, curve)
+    scores = stage("Evaluate", learn.evaluate_model, update, trained, curve)
+    gate = stage("Gate", learn.compare_with_live, update, trained.model)
+    record = learn.make_record(update, trained.model, curve, scores, gate)
+    with progress.timed(update.seconds, "report"):
+        from lrpipe.report.page import render_report
+
+        report = stage("Report", render_report, trained.model, record, learn.evaluation_sample(update).block)
+    return stage("Publish", publish.publish, update, trained.model, record, report)
+
+
+@flow(name="train", flow_run_name="train {workspace}", persist_result=False)
+def train(data: str | Path | list[str | Path], workspace: str | Path, **options: Any) -> Any:
+    """Ingest, shuffle, draw learning curves, train, evaluate and publish. `options` are those of `lrpipe run`."""
+    entries = [str(entry) for entry in (data if isinstance(data, list) else [data])]
+
+    def attempt() -> publish.Outcome:
+        with updating(str(workspace), entries, options) as update:
+            return _pipeline(update, attended=True)
+
+    with notes_logged():
+        return announce(with_retries(attempt))
+
+
+@flow(name="retrain", flow_run_name="retrain {workspace}", persist_result=False)
+def retrain(
+    workspace: str | Path,
+    accept: str | None = None,
+    forget: str | None = None,
+    memory: str | None = None,
+    threads: int | None = None,
+    scheduler: str | None = None,
+) -> Any:
+    """Check, learn, gate and publish whatever is new or changed. `accept` and `forget` name a drop."""
+
+    def attempt() -> publish.Outcome:
+        with updating(str(workspace), None, {"memory": memory, "threads": threads, "scheduler": scheduler}) as update:
+            if accept is not None:
+                discover.accept(update, accept)
+            if forget is not None:
+                discover.forget(update, forget)
+            return _pipeline(update, attended=False)
+
+    with notes_logged():
+        return announce(with_retries(attempt))
+
+
+@flow(name="score", flow_run_name="score {out}", persist_result=False)
+def score(
+    model: str | Path,
+    data: str | Path | list[str | Path],
+    out: str | Path,
+    keep: list[str] | None = None,
+    interval: float | None = None,
+    scheduler: str | None = None,
+) -> dict[str, Any]:
+    """Write predictions for `data` with a model file or a workspace's live version."""
+
+    def attempt() -> dict[str, Any]:
+        predict = lrpipe.load(model).predict_to
+        return stage("Predict", lambda: predict(data, out, keep or (), interval, scheduler=scheduler))
+
+    with notes_logged():
+        return scored(with_retries(attempt))

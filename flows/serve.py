@@ -1,0 +1,119 @@
+"""Deployments of `retrain` for one workspace: on a schedule, and when a file arrives."""
+
+import asyncio
+import contextlib
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.deployments.runner import RunnerDeployment
+from prefect.events import DeploymentEventTrigger, emit_event
+from prefect.runner import Runner
+from prefect.types.entrypoint import EntrypointType
+from tzlocal import get_localzone_name
+
+from lrpipe.runtime import progress
+from lrpipe.runtime.errors import InputError, quoted
+from lrpipe.sources.files import find_files
+from lrpipe.store.workspace import Workspace
+
+from . import server
+from .pipeline import retrain
+from .signals import resource, workspace_key
+
+ARRIVED = "lrpipe.files.arrived"
+DEFAULT_PORT = 4200
+RESEND_SECONDS = 600
+
+
+def _deployment(url: str, kind: str, **when: Any) -> RunnerDeployment:
+    deployment = retrain.to_deployment(
+        name=f"{workspace_key(url)}-{kind}",
+        parameters={"workspace": url},
+        entrypoint_type=EntrypointType.MODULE_PATH,
+        **when,
+    )
+    assert isinstance(deployment, RunnerDeployment)
+    return deployment
+
+
+def _schedule(cron: str) -> CronSchedule:
+    try:
+        return CronSchedule(cron=cron, timezone=get_localzone_name())
+    except ValueError:
+        raise InputError(f"--cron {quoted(cron)} is not a cron expression. Every day at 6 is '0 6 * * *'.") from None
+
+
+def _watch(workspace: Workspace) -> None:
+    """Announce files that the workspace has not seen, once they have stopped changing.
+
+    Comparing listings works on every file system and object store. A run takes whatever is pending,
+    so a burst needs one event; if its run fails, the event is sent again later.
+    """
+    previous: set[tuple[str, int, str]] = set()
+    sent: dict[tuple[str, int, str], float] = {}
+    while True:
+        started = time.monotonic()
+        try:
+            manifest = workspace.read()
+            seen = {(name, each.size, each.stamp) for name, each in manifest.files.items()}
+            pending = {(f.name, f.size, f.stamp) for f in find_files(manifest.data, required=False)} - seen
+            sent = {file: at for file, at in sent.items() if started - at < RESEND_SECONDS}
+            if settled := (pending & previous) - sent.keys():
+                emit_event(ARRIVED, resource(workspace.url), payload={"files": len(settled)})
+                sent |= dict.fromkeys(settled, started)
+            previous = pending
+        except Exception as error:  # the folder may be away for a while; watching must go on
+            progress.note(f"Cannot look for new files: {error}")
+            time.sleep(10)
+        time.sleep(max(0.5, 10 * (time.monotonic() - started)))
+
+
+@contextlib.contextmanager
+def _api(url: str, port: int | None, say: Callable[[str], None]) -> Iterator[None]:
+    if server.configured_api():
+        if port is not None:
+            raise InputError("--port is for a server that lrpipe starts, but PREFECT_API_URL names one already.")
+        server.check_reachable()
+        yield
+        return
+    secret = server.home() / "password"
+    if not secret.exists():
+        secret.touch(mode=0o600)
+        secret.write_text(f"lrpipe:{secrets.token_urlsafe(18)}")
+    with server.running_server(
+        workspace_key(url), _free_port() if port is None else port, secret.read_text().strip(), True
+    ) as address:
+        say(f"Prefect UI: {address}\nIts password is in {secret}")
+        yield
+
+
+def _free_port() -> int:
+    try:
+        socket.create_server((server.HOST, DEFAULT_PORT)).close()
+    except OSError:
+        return 0
+    return DEFAULT_PORT
+
+
+def serve(location: str, cron: str | None, watch: bool, port: int | None, say: Callable[[str], None]) -> None:
+    """Runs until interrupted. Runs go one at a time, each in a process of its own."""
+    workspace = Workspace(location)
+    workspace.read()
+    schedule = None if cron is None else _schedule(cron)
+    with _api(workspace.url, port, say):
+        runner = Runner(name=f"lrpipe-{workspace_key(workspace.url)}", query_seconds=1, prefetch_seconds=1, limit=1)
+        if schedule:
+            runner.add_deployment(_deployment(workspace.url, "schedule", schedules=[schedule]))
+        if watch:
+            match = {"prefect.resource.id": resource(workspace.url)["prefect.resource.id"]}
+            trigger = DeploymentEventTrigger(expect={ARRIVED}, match=match)
+            runner.add_deployment(_deployment(workspace.url, "arrival", triggers=[trigger]))
+            threading.Thread(target=_watch, args=(workspace,), daemon=True, name="watcher").start()
+        reasons = ["when a file arrives"] * watch + [f"on the schedule {cron}"] * bool(cron)
+        say(f"Serving {workspace.shown}: retraining {' and '.join(reasons)}. Stop with Ctrl-C.")
+        asyncio.run(runner.start())

@@ -1,0 +1,210 @@
+"""The Python interface: fit, load, and what a model can do."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import polars as pl
+
+from lrpipe.model.fitted import MODEL_FORMAT, MODEL_VERSION, Fitted, decode_stored, encode_stored, format_of
+from lrpipe.model.record import Scores
+from lrpipe.model.sql import to_sql
+from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.sampling import TEST
+from lrpipe.online.learner import ONLINE_FORMAT, Learner
+from lrpipe.report.facts import coefficient_rows, convergence
+from lrpipe.report.terminal import model_summary
+from lrpipe.runtime import paths, progress
+from lrpipe.runtime.engine import start_engine
+from lrpipe.runtime.errors import InputError, counted
+from lrpipe.runtime.settings import READING, RESOURCES, RUN_ONLY, Settings, flag, given_options, make_settings
+from lrpipe.sources.dataset import origins_of
+from lrpipe.sources.files import BAD_ROWS_NAME
+from lrpipe.stages.evaluate import evaluate_data
+from lrpipe.stages.oneshot import fit_data
+from lrpipe.stages.output import refuse_overwrite, write_bad_rows, write_predictions
+from lrpipe.stages.predict import Predicting, Remarks
+from lrpipe.store.workspace import Workspace
+
+if TYPE_CHECKING:
+    import dask.array
+
+Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Model:
+    """A fitted linear model.
+
+    Methods that take `data` accept a file, folder, glob or URL, a list of those, or a pandas, Polars
+    or Arrow table. Their `options` are those for reading files, and memory, threads and scheduler.
+    """
+
+    fitted: Fitted
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def coefficients(self) -> dict[str, float]:
+        return self.fitted.coefficients
+
+    @property
+    def std_errors(self) -> dict[str, float | None] | None:
+        return self.fitted.std_errors
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `lrpipe fit --json` prints."""
+        return dict(msgspec.to_builtins(self.fitted.overview()), seconds=self.seconds)
+
+    def table(self, level: float = 0.95) -> pl.DataFrame:
+        """Each term's estimate, standard error, t, p and confidence interval."""
+        numeric = dict.fromkeys(("estimate", "std_error", "t", "p", "lower", "upper"), pl.Float64)
+        rows = [vars(row) for row in coefficient_rows(self.fitted, level=level)]
+        return pl.DataFrame(rows, schema={"term": pl.String, **numeric, "aliased": pl.Boolean})
+
+    def summary(self) -> str:
+        """R's summary table, with every term."""
+        return _Text(model_summary(self.fitted, whole=True))
+
+    def __repr__(self) -> str:
+        return model_summary(self.fitted)
+
+    def _repr_html_(self) -> str:
+        from lrpipe.report.page import model_table
+
+        return model_table(self.fitted)
+
+    def _settings(self, options: dict[str, Any]) -> Settings:
+        """Files are read as in training, unless the options say otherwise. Bad rows are never skipped unasked."""
+        given = given_options(options)
+        for name in given.keys() & set(Settings.__struct_fields__) - {*READING, *RESOURCES}:
+            raise InputError(f"{flag(name)} is an option of training. It cannot change a fitted model.")
+        return make_settings(self.fitted.settings.subset(READING) | {"bad_rows": "error"} | given)
+
+    def _predictions(self, data: Any, interval: float | None, options: dict[str, Any]) -> pl.DataFrame:
+        predicting, settings = Predicting(self.fitted, interval), self._settings(options)
+        with start_engine(settings) as engine:
+            results = engine.map(predicting.collect, predicting.parts(origins_of(data, engine), settings, (), engine))
+        self._remark(Remarks.sum([remarks for _, remarks in results]))
+        return pl.concat([predicting.empty(()), *(frame for frames, _ in results for frame in frames)])
+
+    def _remark(self, remarks: Remarks) -> None:
+        write_bad_rows(remarks.tally, paths.absolute(BAD_ROWS_NAME))
+        for line in remarks.lines(self.fitted):
+            progress.note(line)
+
+    def predict(self, data: Any, **options: Any) -> Array:
+        """One prediction for each row, in order; NaN for a row that cannot have one."""
+        return self._predictions(data, None, options)["prediction"].to_numpy(writable=True)
+
+    def predict_interval(self, data: Any, level: float = 0.95, **options: Any) -> pl.DataFrame:
+        """Columns `prediction`, `lower` and `upper`."""
+        return self._predictions(data, level, options)
+
+    def predict_to(
+        self, data: Any, out: Path, keep: Sequence[str] = (), interval: float | None = None, **options: Any
+    ) -> dict[str, Any]:
+        """Stream predictions to a CSV or Parquet file, with the columns in `keep`. Returns counts of rows."""
+        settings, url = self._settings(options), paths.absolute(out)
+        with start_engine(settings) as engine:
+            origins = origins_of(data, engine)
+            remarks = write_predictions(Predicting(self.fitted, interval), origins, settings, keep, url, engine)
+        self._remark(remarks)
+        return {
+            "rows": remarks.rows,
+            "unseen_level_rows": remarks.unseen_rows,
+            "far_outside_rows": remarks.far_rows,
+            "rows_without_prediction": remarks.tally.dropped.total(),
+            "target": self.fitted.design.target.name,
+            "out": url,
+        }
+
+    def evaluate(self, data: Any, **options: Any) -> Scores:
+        """Rows, RMSE, MAE and R² on labelled data, after the model's own filter."""
+        settings, design = self._settings(options), self.fitted.design
+        with start_engine(settings) as engine:
+            scores, tally = evaluate_data(self.fitted, origins_of(data, engine), settings, engine)
+        write_bad_rows(tally, paths.absolute(BAD_ROWS_NAME))
+        if design.where:
+            progress.note(f"The model's own --where applies: {design.where.name}")
+        if design.weights:
+            progress.note(f"Rows are weighted by {design.weights.name}, in files that have it.")
+        if design.transformed:
+            progress.note(f"The scores are on the scale of {design.target.name}.")
+        for reason, count in tally.dropped.items():
+            progress.note(f"Left out {counted(count, 'row')} with {reason}.")
+        return scores
+
+    def to_sql(self) -> str:
+        return to_sql(self.fitted)
+
+    def save(self, path: Path) -> None:
+        paths.replace(paths.absolute(path), encode_stored(self.fitted))
+
+
+class _Text(str):
+    """Shows as itself at a prompt, not in quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def fit(data: Any, *, out: Path | None = None, report: Path | None = None, **options: Any) -> Model:
+    """Fit one model to all rows.
+
+    `data` is a file, folder, glob or URL, a list of those, or a pandas, Polars or Arrow table.
+    `options` are those of `lrpipe fit`, with underscores. `out` and `report` name files to write.
+    """
+    for name in given_options(options).keys() & set(RUN_ONLY):
+        raise InputError(f"{flag(name)} belongs to `lrpipe run`. `fit` learns from all rows, and holds none out.")
+    settings = make_settings(options)
+    with start_engine(settings) as engine:
+        origins = origins_of(data, engine)
+        for path in filter(None, (out, report)):
+            refuse_overwrite(paths.absolute(path), origins)
+        result = fit_data(origins, settings, engine)
+    write_bad_rows(result.tally, paths.absolute(BAD_ROWS_NAME))
+    model = Model(result.model, result.seconds)
+    if out:
+        model.save(out)
+    if report:
+        from lrpipe.report.page import render_report
+
+        with progress.timed(model.seconds, "report"):
+            paths.replace(paths.absolute(report), render_report(result.model, None, result.sample).encode())
+    if result.model.descent and not result.model.descent.converged:
+        progress.warn(convergence(result.model))
+    return model
+
+
+def load(path: Path) -> Model:
+    """The model in a model file, a workspace (its live version) or an online state."""
+    url, workspace = paths.absolute(path), Workspace(path)
+    if workspace.exists() or os.path.isdir(url):
+        return Model(workspace.model(workspace.live(workspace.read())))
+    try:
+        # A data file given by mistake may be huge, so look at its start first.
+        content = paths.read(url) if paths.read(url, 0, 64).lstrip().startswith(b"{") else b"{}"
+    except FileNotFoundError:
+        raise InputError(
+            f"{paths.shown(url)} does not exist. Give a model file, a workspace or an online state."
+        ) from None
+    if format_of(content) == ONLINE_FORMAT:
+        return Model(Learner.decode(content, paths.shown(url)).to_fitted())
+    return Model(decode_stored(content, Fitted, MODEL_FORMAT, MODEL_VERSION, paths.shown(url)))
+
+
+def stored_rows(workspace: Path, held_out: bool = False) -> "tuple[dask.array.Array, dask.array.Array]":
+    """A workspace's training or held-out rows in stored order, as Dask arrays over its Zarr chunks.
+
+    The first has the numeric terms, then the target. The second has codes into each factor's labels in
+    the live model, with -1 for a level that the model lacks. Every chunk is checked as it is read.
+    """
+    from lrpipe.store.arrays import as_dask_arrays
+
+    opened = Workspace(workspace)
+    manifest = opened.read()
+    labels = opened.model(opened.live(manifest)).linear.basis.labels
+    drops = [opened.stored(manifest, drop) for drop in manifest.accepted]
+    return as_dask_arrays(drops, [TEST] if held_out else range(TEST), labels)

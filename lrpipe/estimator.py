@@ -1,0 +1,181 @@
+"""A scikit-learn estimator on the same path from rows to coefficients as `lrpipe.fit`."""
+
+import contextlib
+import functools
+import warnings
+from dataclasses import replace
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+
+from lrpipe.api import Model
+from lrpipe.model.design import Design, Variable
+from lrpipe.model.expression import Expr
+from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.block import Block
+from lrpipe.numerics.linear import Linear
+from lrpipe.report.facts import convergence
+from lrpipe.runtime.engine import start_engine
+from lrpipe.runtime.errors import InputError, require
+from lrpipe.runtime.settings import Settings, make_settings
+from lrpipe.solvers.passes import merge_groups, summarise_blocks
+from lrpipe.sources.matrix import MatrixPart, load_rows, row_spans
+from lrpipe.stages.ingest import PLAIN_COPIES, moment_limit, plan_memory
+from lrpipe.stages.oneshot import stored, summarise
+from lrpipe.stages.train import Training, train
+
+require("sklearn", "sklearn", "lrpipe.LinearRegression")
+
+from sklearn.base import BaseEstimator, RegressorMixin  # noqa: E402
+from sklearn.exceptions import ConvergenceWarning  # noqa: E402
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data  # noqa: E402
+
+_FLOATS = [np.float64, np.float32]
+
+
+def _is_chunked(array: Any) -> bool:
+    return type(array).__module__.startswith(("dask.array", "zarr"))
+
+
+def _column(name: str, position: int = 0) -> Variable:
+    return Variable(name, Expr("number", value=name), position)
+
+
+def _predict_rows(linear: Linear, features: Array) -> Array:
+    if np.isinf(features).any():
+        raise InputError("Input X contains infinity. Replace it with NaN to have it imputed.")
+    block = replace(Block.empty(linear.basis.layout), values=features, codes=np.empty((len(features), 0), np.int32))
+    return linear.predict(block)
+
+
+def _predict_span(linear: Linear, matrix: Any, span: tuple[int, int]) -> Array:
+    return _predict_rows(linear, load_rows(matrix, *span))
+
+
+class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
+    """Least squares on NumPy, pandas, Dask or Zarr input, read a chunk at a time.
+
+    Minimises Σw(y - Xθ)² / 2Σw + alpha × (l1_ratio‖θ‖₁ + (1 - l1_ratio)‖θ‖² / 2), with θ in standard
+    deviations of the columns if `standardize`. The parameters are the options of `lrpipe fit`. A NaN
+    in X is imputed. With fewer rows than columns and no penalty, the last columns are aliased.
+
+    After fitting: `coef_` (n_features,), `intercept_`, `alpha_`, `n_iter_`, and `model_`, an `lrpipe.Model`.
+    """
+
+    def __init__(
+        self,
+        *,
+        solver: str = "auto",
+        fit_intercept: bool = True,
+        alpha: float | str = 0.0,
+        l1_ratio: float = 0.0,
+        standardize: bool = True,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
+        decay: tuple[float, float] | None = None,
+        seed: int = 0,
+        memory: str = "1GB",
+        threads: int | None = None,
+    ) -> None:
+        self.solver, self.fit_intercept, self.alpha, self.l1_ratio = solver, fit_intercept, alpha, l1_ratio
+        self.standardize, self.epochs, self.batch_size, self.learning_rate = (
+            standardize,
+            epochs,
+            batch_size,
+            learning_rate,
+        )
+        self.decay, self.seed, self.memory, self.threads = decay, seed, memory, threads
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _settings(self) -> Settings:
+        options = self.get_params()
+        options["intercept"] = options.pop("fit_intercept")
+        if self.alpha == 0:  # a grid over alpha may pass through no penalty
+            options |= {"l1_ratio": 0.0, "standardize": True}
+        return make_settings(options)
+
+    def _features(self, X: Any, reset: bool) -> Any:
+        if not _is_chunked(X):
+            return validate_data(self, X, reset=reset, dtype=_FLOATS, ensure_all_finite=False)
+        if X.ndim != 2 or np.isnan(X.shape).any():
+            raise InputError("X must have two dimensions of known size. For a Dask array, call compute_chunk_sizes().")
+        return validate_data(self, X, reset=reset, skip_check_array=True)
+
+    def _parts(self, X: Any, y: Any, weights: Any, settings: Settings, folded: bool, before: int) -> list[MatrixPart]:
+        if y is None:
+            raise InputError("This estimator requires y to be passed, but the target y is None.")
+        arrays = [self._features(X, reset=not before)]
+        arrays.append(y if _is_chunked(y) else validate_data(self, y=y, reset=False, y_numeric=True))
+        if weights is not None:
+            weights = np.full(arrays[0].shape[0], weights) if np.isscalar(weights) else weights
+            arrays.append(weights if _is_chunked(weights) else check_array(weights, ensure_2d=False, dtype=_FLOATS))
+        if any(array.shape != arrays[0].shape[:1] for array in arrays[1:]):
+            raise InputError("X, y and sample_weight have inconsistent numbers of samples, or y is not a vector.")
+        names = getattr(self, "feature_names_in_", [f"x{j}" for j in range(self.n_features_in_)])
+        numbers = tuple(_column(name, j) for j, name in enumerate(names))
+        design = Design(
+            _column("y"),
+            numbers,
+            intercept=settings.intercept,
+            weights=None if weights is None else _column("weight"),
+        )
+        return MatrixPart.split(design, tuple(arrays), settings.seed, folded, before)
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        settings = self._settings()
+        direct, limit = settings.solver in ("auto", "exact"), moment_limit(settings, PLAIN_COPIES)
+        parts = self._parts(X, y, sample_weight, settings, not direct or settings.alpha == "auto", 0)
+        design = parts[0].design
+        with start_engine(settings) as engine, contextlib.ExitStack() as stack:
+            plan_memory(engine, design, 0, limit)
+            if direct:
+                training = summarise(design, parts, settings, limit, engine)
+            else:
+                training = stack.enter_context(stored(design, [parts], settings, limit, engine))
+            return self._train(training, settings)
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Add rows to those seen so far, and solve exactly from their moments: the optimum of every solver."""
+        if self.epochs or self.learning_rate or self.decay:
+            raise InputError("partial_fit is exact, so it takes no epochs or rate. See lrpipe.OnlineRegressor.")
+        settings = msgspec.structs.replace(self._settings(), solver="exact", batch_size=None)
+        earlier = getattr(self, "_folds", None)
+        parts = self._parts(X, y, sample_weight, settings, settings.alpha == "auto", sum(m.rows for m in earlier or ()))
+        limit = moment_limit(settings, PLAIN_COPIES)
+        with start_engine(settings) as engine:
+            training = summarise(parts[0].design, parts, settings, limit, engine)
+            folds = list(training.folds)
+            if earlier:
+                padded = [
+                    *folds,
+                    *[summarise_blocks(training.design.layout, limit, [])] * (len(earlier) - len(folds)),
+                ]
+                folds = merge_groups(limit, [earlier, padded]) + padded[len(earlier) :]
+            return self._train(replace(training, folds=folds, rows=None, sample=None), settings)
+
+    def _train(self, training: Training, settings: Settings) -> Self:
+        if not any(fold.rows for fold in training.folds):
+            raise InputError("Sample weights must contain at least one non-zero number.")
+        fitted = train(replace(training, underdetermined=True), settings)
+        self._folds, self.model_ = list(training.folds), Model(fitted)
+        self.coef_ = fitted.linear.theta[1 : 1 + self.n_features_in_].copy()
+        self.intercept_ = next(iter(fitted.coefficients.values())) if settings.intercept else 0.0
+        self.alpha_, self.n_iter_ = fitted.alpha, fitted.descent.epochs if fitted.descent else 1
+        if fitted.descent and not fitted.descent.converged:
+            warnings.warn(convergence(fitted), ConvergenceWarning, stacklevel=3)
+        return self
+
+    def predict(self, X: Any) -> Any:
+        """A NumPy array, or a lazy Dask array if X is one."""
+        check_is_fitted(self)
+        X, linear = self._features(X, reset=False), self.model_.fitted.linear
+        if hasattr(X, "map_blocks"):
+            return X.rechunk({1: -1}).map_blocks(functools.partial(_predict_rows, linear), drop_axis=1, dtype="f8")
+        with start_engine(self._settings()) as engine:
+            return np.concatenate(engine.map(functools.partial(_predict_span, linear, X), row_spans(X)))

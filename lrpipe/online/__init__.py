@@ -1,0 +1,1 @@
+"""Learning from one example at a time, for ever."""

@@ -1,0 +1,110 @@
+"""Runs a stream from a file descriptor until it ends or a signal stops it, saving as it goes."""
+
+import contextlib
+import os
+import select
+import signal
+import time
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from lrpipe.model.fitted import Fitted
+from lrpipe.online.learner import Learner
+from lrpipe.online.stream import Stream
+from lrpipe.runtime import limits, paths, progress
+from lrpipe.runtime.errors import InputError, quoted
+from lrpipe.runtime.settings import READING, flag, given_options, make_settings
+
+READ_BYTES = 4 << 20
+POLL_SECONDS = 0.2
+
+
+def _available(descriptor: int) -> bytes | None:
+    """Whatever can be read without waiting long; None at the end of the input."""
+    chunks, size = [], 0
+    while size < READ_BYTES and select.select([descriptor], [], [], 0.001 if chunks else POLL_SECONDS)[0]:
+        if not (chunk := os.read(descriptor, READ_BYTES)):
+            return b"".join(chunks) or None
+        chunks.append(chunk)
+        size += len(chunk)
+        if len(chunk) < 4096:  # a slow writer is waiting for its answer
+            break
+    return b"".join(chunks)
+
+
+@contextlib.contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """Signals are only noted, so that the state is never saved in the middle of an update."""
+    received: list[int] = []
+    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    previous = [signal.signal(number, lambda number, _: received.append(number)) for number in numbers]
+    try:
+        yield received
+    finally:
+        for number, handler in zip(numbers, previous):
+            signal.signal(number, handler)
+
+
+def learn_stream(learner: Learner, state_url: str, descriptor: int, out: IO[bytes], save_seconds: float) -> int:
+    """Returns the number of bad rows."""
+    stream, pending, overlong = Stream(learner), b"", False
+    saved_rows, saved_at = -1 if learner.rows else 0, time.monotonic()
+    with _stop_requests() as stop:
+        try:
+            while not stop and (data := _available(descriptor)) is not None:
+                if overlong:
+                    data, overlong = data.partition(b"\n")[2], b"\n" not in data
+                lines, newline, pending = (pending + data).rpartition(b"\n")
+                out.write(stream.feed(lines + newline))
+                if len(pending) > limits.LINE_BYTES:
+                    out.write(stream.skip_line(f"it is over the limit of {limits.LINE_BYTES >> 20} MB"))
+                    pending, overlong = b"", True
+                out.flush()
+                if learner.rows != saved_rows and time.monotonic() - saved_at >= save_seconds:
+                    learner.save(state_url)
+                    saved_rows, saved_at = learner.rows, time.monotonic()
+            if pending and not stop:
+                out.write(stream.feed(pending + b"\n"))
+                out.flush()
+        finally:
+            if learner.rows != saved_rows:
+                learner.save(state_url)
+    return stream.bad_rows
+
+
+@contextlib.contextmanager
+def opened_state(url: str, start: Fitted | None, options: Mapping[str, Any]) -> Iterator[Learner]:
+    """The state at `url`, locked against a second stream, or a new one. Options must agree with it."""
+    given, settings = given_options(options), make_settings(options)
+    with contextlib.ExitStack() as stack:
+        if not paths.is_remote(url):
+            folder, name = os.path.split(url)
+            try:
+                stack.enter_context(FileLock(f"{folder}/.{name}.lock", timeout=0))
+            except Timeout:
+                raise InputError(f"Another stream is learning {paths.shown(url)}. Stop it first.") from None
+        if paths.exists(url):
+            learner = Learner.decode(paths.read(url), paths.shown(url))
+            if start:
+                progress.note(f"{paths.shown(url)} exists, so it is resumed and --from is not needed.")
+        elif start:
+            learner = Learner.starting_from(start, settings.half_life)
+        elif settings.target:
+            learner = Learner(settings)
+        else:
+            raise InputError("A new state needs --target, or --from with a trained model.")
+        adjustable = {name: getattr(settings, name) for name in given if name in READING}
+        if learner.settings.target is None and settings.target:  # a state saved from Python has not named it
+            adjustable["target"] = settings.target
+        learner.settings = msgspec.structs.replace(learner.settings, **adjustable)
+        for name in given:
+            if (fixed := getattr(learner.settings, name)) != getattr(settings, name):
+                raise InputError(
+                    f"This state has {flag(name)} {quoted(fixed)}. Leave the option out, or use a new state."
+                )
+        if learner.settings.target is None:
+            raise InputError("This state does not name its target. Pass --target.")
+        yield learner

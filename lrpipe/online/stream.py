@@ -1,0 +1,203 @@
+"""Online learning from a stream of CSV or JSON Lines. However the stream is cut, the result is the same."""
+
+import codecs
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+import polars as pl
+
+from lrpipe.model.batch import BadRow, Batch, Levels, Need
+from lrpipe.model.design import needs_of
+from lrpipe.model.encoder import Encoder
+from lrpipe.model.language import Scope, fold_name
+from lrpipe.numerics.arrays import Array
+from lrpipe.online.kernel import predict_and_learn
+from lrpipe.online.learner import Learner
+from lrpipe.runtime import limits, progress
+from lrpipe.runtime.errors import InputError, quoted
+from lrpipe.sources import numbers
+from lrpipe.sources.cells import Converter
+from lrpipe.sources.header import Header, find_header
+from lrpipe.sources.lines import Slab
+from lrpipe.sources.survey import guess_column
+from lrpipe.sources.table import Raw
+from lrpipe.sources.text import DelimitedParser, JsonParser, json_object
+
+SHOWN = "standard input"
+
+Feature = tuple[str, Array | None, Levels | None]  # a number, a category, or a category times a number
+
+
+def _features(learner: Learner, batch: Batch) -> tuple[list[Feature], Array]:
+    """The features of a batch, and its target."""
+    if learner.design is None:
+        target = str(learner.settings.target)
+        found = [(n, batch.numbers.get(n), batch.texts.get(n)) for n in learner.kinds if n != target]
+        return [each for each in found if each[1] is not None or each[2]], batch.numbers[target]
+    design, block = learner.design, Encoder(learner.design, batch).block
+    features: list[Feature] = [(v.name, block.values[:, j], None) for j, v in enumerate(design.numbers)]
+    for f, (factor, scale) in enumerate(zip(design.factors, block.layout.scales)):
+        levels = Levels(block.codes[:, f], block.labels.lists[f])
+        features.append((factor.name, block.values[:, scale] if scale >= 0 else None, levels))
+    return features, block.target
+
+
+def _entries(learner: Learner, batch: Batch) -> tuple[Array, Array]:
+    """Values and slots for the kernel. Bad rows, with any found here, are neither learned nor used."""
+    features, target = _features(learner, batch)
+    ones = np.ones(batch.rows)
+    values = np.column_stack([*(ones if column is None else column for _, column, _ in features), target * ones])
+    names = [*(name for name, _, _ in features), learner.settings.target]
+    for row, j in np.argwhere(np.abs(values) > limits.MAGNITUDE):
+        reason = f"column {quoted(names[j])}: {values[row, j]:g} is beyond ±{limits.MAGNITUDE:g}"
+        batch.bad.setdefault(int(row), BadRow(batch.place(int(row)), reason, ""))
+    values[list(batch.bad)] = np.nan
+    slots, learned = np.empty((batch.rows, len(features)), np.int64), ~np.isnan(values[:, -1])
+    for j, (name, _, levels) in enumerate(features):
+        if levels is None:
+            slots[:, j] = learner.slot((name, None), bool(learned.any()))
+        else:
+            wanted = np.bincount(levels.codes[learned], minlength=len(levels.labels)) > 0
+            found = [learner.slot((name, label), create) for label, create in zip(levels.labels, wanted.tolist())]
+            slots[:, j] = np.take(found, levels.codes)
+    return values, slots
+
+
+def encode_example(learner: Learner, x: Mapping[Any, Any], y: float) -> tuple[Array, Array]:
+    """One example through a trained model's expressions. `y` is the untransformed target."""
+    assert learner.design is not None
+    example = dict(x) | {name: y for name, _ in learner.design.target.expr.needs()[:1]}
+    needs = needs_of(learner.design.variables)
+    columns = {i: pl.Series([example.get(name)]) for i, (name, _) in enumerate(needs)}
+    converter = Converter({need: i for i, need in enumerate(needs)}, learner.settings)
+    return _entries(learner, converter.convert(Raw(1, columns, lambda _: "The example")))
+
+
+class Stream:
+    """Takes whole lines, and gives one line of output for each row."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner, self._lines, self.bad_rows = learner, 0, 0
+        self._reading = msgspec.structs.replace(learner.settings, bad_rows="skip")
+        self._names: list[str] = []
+        self._header: Header | None = None
+        self._started, self._decimal = False, self._reading.decimal
+
+    def feed(self, data: bytes) -> bytes:
+        if not self._started:
+            data = self._start(data.removeprefix(codecs.BOM_UTF8))
+        slab = Slab(data, self._lines, False)
+        self._lines += data.count(b"\n")
+        return b"".join(self._answers(slab)) if data.strip() else b""
+
+    def _start(self, data: bytes) -> bytes:
+        """Take the header off, if this is the first text."""
+        self._started = bool(data.strip())
+        if not self._started or data.lstrip().startswith(b"{"):
+            return data
+        learner, settings = self._learner, self._learner.settings
+        self._header = find_header(data, [str(settings.target), *learner.kinds], settings, SHOWN)
+        self._names, self._lines = self._header.names, self._lines + self._header.lines
+        self._decimal = self._decimal or (None if self._header.delimiter == ";" else ".")
+        scope = Scope(dict.fromkeys(self._names, "number"), SHOWN.capitalize())
+        named = [name for name, _ in needs_of(learner.design.features)] if learner.design else []
+        for name in (
+            named
+            if learner.rows
+            else [str(settings.target), *settings.features, *settings.exclude, *settings.categorical]
+        ):
+            scope.resolve(name)
+        return data[self._header.offset :]
+
+    def _answers(self, slab: Slab) -> Iterator[bytes]:
+        """Whatever spoils a whole slab is narrowed down to its line by halving."""
+        lines = slab.data.count(b"\n")
+        try:
+            batch = self._batch(slab, lines)
+        except InputError as error:
+            if lines == 1:
+                self._report(str(error))
+                yield b"\n"
+                return
+            cut = slab.data.rfind(b"\n", 0, max(len(slab.data) // 2, slab.data.index(b"\n") + 1)) + 1
+            yield from self._answers(Slab(slab.data[:cut], slab.lines_before, False))
+            yield from self._answers(Slab(slab.data[cut:], slab.lines_before + slab.data.count(b"\n", 0, cut), False))
+            return
+        if batch.rows:
+            values, slots = _entries(self._learner, batch)
+            predict_and_learn(values, slots, self._learner.core, self._learner.terms)
+            values[list(batch.bad), -1] = np.nan
+            for _, bad in sorted(batch.bad.items()):
+                self._report(f"{bad.message}.")
+            frame = pl.DataFrame({"prediction": values[:, -1].copy()}, nan_to_null=True)
+            yield frame.write_csv(include_header=False).encode()
+
+    def skip_line(self, reason: str) -> bytes:
+        self._lines += 1
+        self._report(f"{SHOWN}, line {self._lines}: {reason}.")
+        return b"\n"
+
+    def _report(self, message: str) -> None:
+        self.bad_rows += 1
+        progress.note(f"Skipped: {message}")
+
+    def _parse(self, slab: Slab, columns: dict[int, bool]) -> Raw:
+        if self._header:
+            return DelimitedParser(SHOWN, self._header, self._decimal == ".", "NA")(slab, columns)
+        return JsonParser(SHOWN, self._names)(slab, columns)
+
+    def _batch(self, slab: Slab, lines: int) -> Batch:
+        if not self._header:
+            self._find_keys(slab)
+        needs = self._needs(slab)
+        positions = {fold_name(name): i for i, name in enumerate(self._names)}
+        sources: dict[Need, int | str] = {need: positions.get(fold_name(need[0]), "") for need in needs}
+        converter = Converter(sources, self._reading, self._decimal or ".", self._reading.date_order)
+        raw = self._parse(slab, converter.columns)
+        if raw.rows != lines and lines > 1 and b'"' in slab.data:  # a quote left open has swallowed lines
+            raise InputError
+        return converter.convert(raw)
+
+    def _find_keys(self, slab: Slab) -> None:
+        try:
+            keys = [key for each in _OBJECTS.decode_lines(slab.data) for key in each]
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            keys = [key for line in slab.data.split(b"\n") for key in json_object(line) or ()]
+        self._names = list(dict.fromkeys([*self._names, *keys]))[: limits.COLUMNS]
+
+    def _needs(self, slab: Slab) -> list[Need]:
+        """The columns to read. A new one takes its kind from the first values that it shows."""
+        learner, settings = self._learner, self._learner.settings
+        if learner.design:
+            return list(needs_of(learner.design.variables))
+        features, excluded, categorical = (
+            {*map(fold_name, names)} for names in (settings.features, settings.exclude, settings.categorical)
+        )
+        known = {fold_name(str(settings.target)), "", *map(fold_name, learner.kinds), *excluded}
+        new = [
+            i
+            for i, name in enumerate(self._names)
+            if fold_name(name) not in known and fold_name(name) in (features or [fold_name(name)])
+        ]
+        for i, cells in self._parse(slab, dict.fromkeys(new, False)).columns.items() if new else ():
+            if numbers.present(cells).count():
+                name, guess = (
+                    self._names[i],
+                    guess_column(self._names[i], [(cells, False)], settings.na_values),
+                )
+                if fold_name(name) in categorical:
+                    learner.kinds[name] = "text"
+                elif guess.kind == "time" or (guess.unsuitable and not features):
+                    learner.kinds[name] = None
+                    progress.note(f"Left out {quoted(name)}: {guess.unsuitable}.")
+                else:
+                    learner.kinds[name] = guess.kind
+        return [
+            (str(settings.target), "number"),
+            *((name, kind) for name, kind in learner.kinds.items() if kind),
+        ]
+
+
+_OBJECTS = msgspec.json.Decoder(dict[str, msgspec.Raw])

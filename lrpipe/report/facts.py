@@ -1,0 +1,176 @@
+"""Results as data and as plain sentences, shared by the terminal, the notebook and the HTML report."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lrpipe.model.fitted import Fitted
+from lrpipe.model.record import Curve, Record
+from lrpipe.runtime.errors import counted, listed
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of the coefficient table."""
+
+    term: str
+    estimate: float
+    aliased: bool
+    spread: float  # of the term's column, so that estimate × spread is its standardised effect
+    std_error: float | None = None
+    t: float | None = None
+    p: float | None = None
+    lower: float | None = None
+    upper: float | None = None
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    if value is None or math.isnan(value):
+        return "–"
+    return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:.{digits}g}"
+
+
+def coefficient_rows(model: Fitted, most: int | None = None, level: float = 0.95) -> list[Row]:
+    """In term order. With `most`, only the intercept and the largest standardised effects."""
+    names, estimates = list(model.coefficients), np.array(list(model.coefficients.values()))
+    spreads = np.array(model.predictor.spread)[model.columns]
+    sizes = np.where(np.array(model.columns) == 0, np.inf, np.abs(estimates) * spreads)
+    chosen, aliased, rows = np.sort(np.argsort(-sizes, kind="stable")[:most]), set(model.aliased), []
+    for j in chosen:
+        estimate, error = float(estimates[j]), model.inference and model.inference.std_errors[j]
+        tests: tuple[float, ...] = ()
+        if model.inference and error is not None:
+            from scipy.special import stdtr, stdtrit
+
+            df = model.inference.df_tests
+            t, half = estimate / error if error else math.nan, float(stdtrit(df, (1 + level) / 2) * error)
+            tests = (error, t, float(2 * stdtr(df, -abs(t))), estimate - half, estimate + half)
+        rows.append(Row(names[j], estimate, names[j] in aliased, float(spreads[j]), *tests))
+    return rows
+
+
+def coefficient_cells(model: Fitted, most: int | None) -> list[list[str]]:
+    """The table as text, headings first."""
+    headings = ["Term", "Estimate", *(("Std. error", "t", "p", "2.5%", "97.5%") if model.inference else ())]
+    cells = [headings]
+    for row in coefficient_rows(model, most):
+        p = "<2e-16" if row.p is not None and row.p < 2e-16 else number(row.p, 2)
+        tests = [number(row.std_error), number(row.t, 3), p, number(row.lower), number(row.upper)]
+        cells.append([row.term, "aliased" if row.aliased else number(row.estimate, 6), *tests][: len(headings)])
+    return cells
+
+
+def headline(model: Fitted) -> str:
+    how = f"{model.solver} solver"
+    if model.alpha:
+        ratio = model.settings.l1_ratio
+        penalty = "ridge" if ratio == 0 else "lasso" if ratio == 1 else "elastic net"
+        how += f", {penalty} with alpha {number(model.alpha)}" + " by cross-validation" * (
+            model.settings.alpha == "auto"
+        )
+    return (
+        f"{model.design.target.name}: {counted(model.rows, 'row')}, {counted(len(model.coefficients), 'term')}, {how}"
+    )
+
+
+def fit_statistics(model: Fitted) -> Iterator[str]:
+    inference, weighted = (
+        model.inference,
+        "Weighted " if model.design.weights or model.settings.half_life else "",
+    )
+    scale = f" on the scale of {model.design.target.name}" if model.design.transformed else ""
+    first = f"{weighted}RMSE {number(model.rmse)}{scale}, R² {number(model.r2)}"
+    if inference is None:
+        yield first
+        return
+    from scipy.special import fdtrc
+
+    yield f"{first}, adjusted R² {number(inference.adjusted_r2)}, residual standard error {number(inference.residual_sd)}"
+    test = ""
+    if inference.f_statistic is not None:
+        p = float(fdtrc(inference.df_model, inference.df_tests, inference.f_statistic))
+        test = f"F {number(inference.f_statistic)} on {inference.df_model} and {inference.df_tests:,} df "
+        test += "(p < 2e-16), " if p < 2e-16 else f"(p = {p:.2g}), "
+    yield f"{test}AIC {number(inference.aic)}, BIC {number(inference.bic)}, condition number {number(model.condition, 3)}"
+    if inference.kind == "robust":
+        yield "Standard errors are robust (HC1)"
+    elif model.design.cluster:
+        yield f"Standard errors are clustered on {model.design.cluster.name} ({inference.df_tests + 1:,} clusters)"
+
+
+def data_notes(model: Fitted) -> Iterator[str]:
+    if model.dropped:
+        yield "Rows dropped: " + ", ".join(f"{count:,} with {reason}" for reason, count in model.dropped.items())
+    if model.missing:
+        counts = (f"{name} ({count:,})" for name, count in model.missing.items())
+        yield f"Missing or undefined values{', imputed' * (model.design.missing == 'impute')}: {listed(counts, 4)}"
+    if model.design.left_out:
+        yield "Left out unless named: " + listed((f"{name} ({why})" for name, why in model.design.left_out.items()), 5)
+    if model.aliased:
+        yield f"Aliased, since earlier terms determine them: {listed(model.aliased, 6)}"
+
+
+def importance(model: Fitted) -> Iterator[str]:
+    if len(model.importance) > 1:
+        rises = (
+            f"{name} +{number(math.sqrt(model.rmse**2 + loss) - model.rmse, 3)}"
+            for name, loss in model.importance.items()
+        )
+        yield f"RMSE without each feature: {listed(rises, 3)}"
+
+
+def convergence(model: Fitted) -> str:
+    descent = model.descent
+    if descent is None:
+        return "It was solved directly, so there was nothing to converge."
+    epochs, excess = counted(descent.epochs, "epoch"), descent.excess_cost
+    distance = "" if excess is None else f", with a cost {100 * excess:.2g}% above the optimum"
+    if descent.converged:
+        return f"Training converged in {epochs}{distance if excess and excess > 1e-12 else ''}."
+    remedy = "Raise --epochs" + ", or leave out the rate." * model.settings.textbook
+    return f"Training ran out of epochs after {descent.epochs:,} and has not converged{distance}. {remedy.rstrip('.')}."
+
+
+def quality(model: Fitted, record: Record | None) -> str:
+    scale = f", on the scale of {model.design.target.name}" if model.design.transformed else ""
+    if record is None or record.test is None:
+        return f"No rows were held out. On the training rows RMSE is {number(model.rmse)} and R² {number(model.r2)}{scale}."
+    test = record.test
+    gain = 1 - test.rmse / test.baseline_rmse if test.baseline_rmse else 0.0
+    verdict = (
+        f"{abs(gain):.0%} {'better' if gain >= 0 else 'worse'} than predicting the mean ({number(test.baseline_rmse)})"
+    )
+    scores = f"RMSE {number(test.rmse)}, {verdict}; MAE {number(test.mae)}, R² {number(test.r2)}"
+    return f"On {counted(test.rows, 'held-out row')}: {scores}{scale}."
+
+
+def cross_validation(record: Record) -> Iterator[str]:
+    if found := record.cross_validation:
+        spread = "on one fold" if found.spread is None else f"± {number(found.spread, 2)} over the folds"
+        yield f"Cross-validated RMSE is {number(found.rmse)} {spread}."
+
+
+def more_data(curve: Curve | None) -> str:
+    if curve is None:
+        return "There are too few rows to draw learning curves."
+    if curve.verdict == "plateau":
+        return f"More data would not help: the learning curves have met, after about {curve.enough_rows:,} rows."
+    gap = 1 - curve.train_cost[-1] / curve.cv_cost[-1]
+    return f"More data still helps (high variance): training cost is {gap:.0%} below cross-validation cost."
+
+
+def changes(record: Record) -> Iterator[str]:
+    if record.previous is None:
+        yield f"This is the first version, from {counted(len(record.drops), 'drop')}."
+        return
+    steps = [
+        f"{verb} {listed(names, 3)}" for verb, names in (("added", record.added), ("removed", record.removed)) if names
+    ]
+    yield f"Since version {record.previous}: {'; '.join(steps) or 'the settings changed'}."
+    if record.moved:
+        moves = (f"{move.term} {number(move.before)} → {number(move.after)}" for move in record.moved[:2])
+        yield f"Moved most: {listed(moves)}."
+    if record.held and record.gate:
+        yield f"Held: on the drops that both have learned its RMSE is {number(record.gate[1])}, against the live model's {number(record.gate[0])}."

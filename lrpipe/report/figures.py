@@ -1,0 +1,224 @@
+"""The report's pictures, drawn with matplotlib. Each is bounded in size, however large the data."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
+
+from lrpipe.model.design import JOINER
+from lrpipe.model.fitted import Descent, Fitted, PenaltyPath
+from lrpipe.model.record import Curve, DropPoint, Record
+from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.block import Block
+from lrpipe.report.facts import coefficient_rows
+from lrpipe.runtime.errors import printable
+
+BLUE, ORANGE, GREY = "#2563a8", "#d9731a", "#8a93a0"
+BARS = 12
+_STYLE: Any = {
+    "svg.fonttype": "none",  # text stays text, in the reader's own fonts
+    "svg.hashsalt": "lrpipe",
+    "text.parse_math": False,
+    "text.hinting": "none",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "axes.titley": 1.0,
+    "axes.formatter.useoffset": False,
+    "axes.prop_cycle": mpl.cycler(color=[BLUE, ORANGE, "#2f9461", "#b8403f", "#7b5aa6", "#8a6a4f"]),
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    key: str
+    title: str
+    caption: str
+    uri: str
+
+
+def _draw(key: str, title: str, caption: str, plot: Callable[[Axes], None], left: float = 0.15) -> Picture:
+    figure, out = Figure(figsize=(5.4, 3.5)), io.BytesIO()
+    axes = figure.add_axes((left, 0.15, 0.96 - left, 0.82))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(5))
+    plot(axes)
+    figure.savefig(out, format="svg", metadata={"Date": None, "Creator": None})
+    return Picture(key, title, caption, "data:image/svg+xml;base64," + base64.b64encode(out.getvalue()).decode())
+
+
+def _short(text: str, width: int = 26) -> str:
+    text = printable(text.replace(JOINER, ":"))
+    return text if len(text) <= width else f"{text[: width // 2 - 1]}…{text[-width // 2 :]}"
+
+
+def _log_axis(axes: Axes, which: str, engineering: bool = False) -> None:
+    getattr(axes, f"set_{which}scale")("log")
+    axis = getattr(axes, f"{which}axis")
+    axis.set_major_formatter(EngFormatter(sep="") if engineering else "{x:g}")
+    axis.set_minor_locator(NullLocator())
+
+
+def _curves(curve: Curve, axes: Axes) -> None:
+    cost, spread = np.array(curve.cv_cost), np.array(curve.cv_spread)
+    axes.fill_between(curve.sizes, cost - spread, cost + spread, color=ORANGE, alpha=0.15, linewidth=0)
+    axes.plot(curve.sizes, cost, "o-", color=ORANGE, markersize=4, label="Cross-validation")
+    axes.plot(curve.sizes, curve.train_cost, "o-", color=BLUE, markersize=4, label="Training")
+    if curve.enough_rows:
+        axes.axvline(curve.enough_rows, color=GREY, linestyle=":", label="Enough rows")
+    _log_axis(axes, "x", engineering=True)
+    if curve.sizes[-1] < 20 * curve.sizes[0]:
+        axes.set_xticks(curve.sizes[::3])
+    top = min(1.1 * max(*cost, *curve.train_cost), 3 * max(cost[-1], curve.train_cost[-1]))
+    axes.set(xlabel="Training rows", ylabel="Cost", ylim=(0, top or 1))
+    axes.legend(loc="lower right")
+
+
+def _monitor(descent: Descent, by_row: bool, axes: Axes) -> None:
+    at, cost = np.array(descent.monitor_at), np.array(descent.monitor_cost)
+    axes.plot(at, cost, "-" if by_row else "o-", color=BLUE, alpha=0.3 if by_row else 1, linewidth=1, label="Cost")
+    if by_row and len(cost) >= 10:
+        window = np.ones(max(3, len(cost) // 25))
+        smooth = np.convolve(cost, window, "same") / np.convolve(np.ones(len(cost)), window, "same")
+        axes.plot(at, smooth, color=BLUE, linewidth=2, label="Smoothed")
+        axes.set_ylim(0, 2 * np.quantile(cost, 0.9) or 1)
+        axes.legend(loc="lower right")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.set(xlabel="Rows seen", ylabel="Cost")
+
+
+def _span(values: Array) -> tuple[float, float]:
+    low, high = np.quantile(values[:: 1 + len(values) // 20_000], [0.002, 0.998] if len(values) > 500 else [0, 1])
+    margin = (high - low) * 0.04 or max(abs(high) * 1e-3, 1e-3)
+    return low - margin, high + margin
+
+
+def _density(x: Array, y: Array, labels: tuple[str, str], diagonal: bool, axes: Axes) -> None:
+    spans = [_span(np.concatenate([x, y]))] * 2 if diagonal else [_span(x), _span(y)]
+    bins = int(np.clip(np.sqrt(len(x)) / 1.5, 25, 80))
+    across, up = (np.floor((v - low) / (high - low) * bins) for v, (low, high) in zip((x, y), spans))
+    inside = (np.minimum(across, up) >= 0) & (np.maximum(across, up) < bins)
+    counts = np.bincount((up * bins + across)[inside].astype(int), minlength=bins**2).reshape(bins, bins)
+    shading = LogNorm(0.3, max(counts.max(), 2))
+    extent = (*spans[0], *spans[1])
+    axes.imshow(counts, "Blues", shading, aspect="auto", interpolation="none", origin="lower", extent=extent)
+    axes.plot(spans[0], spans[0] if diagonal else (0, 0), color=ORANGE, linewidth=1)
+    axes.set(xlabel=labels[0], ylabel=labels[1])
+
+
+def _effects(model: Fitted, axes: Axes) -> None:
+    rows = sorted(
+        (row for row in coefficient_rows(model, BARS + 1) if row.spread),
+        key=lambda r: abs(r.estimate * r.spread),
+    )
+    halves = [(row.upper - row.estimate) * row.spread if row.upper is not None else 0 for row in rows]
+    axes.axvline(0, color=GREY, linewidth=0.8)
+    axes.errorbar([row.estimate * row.spread for row in rows], range(len(rows)), xerr=halves, fmt="o", markersize=5)
+    axes.set_yticks(range(len(rows)), [_short(row.term) for row in rows], fontsize=8.5)
+    axes.set(xlabel="Effect of one standard deviation", ylim=(-0.7, len(rows) - 0.3))
+
+
+def _by_category(codes: Array, labels: Any, residuals: Array, axes: Axes) -> None:
+    counts = np.bincount(codes)
+    common = np.argsort(-counts, kind="stable")[: min(BARS, np.count_nonzero(counts))]
+    errors = np.sqrt(np.bincount(codes, residuals**2)[common] / counts[common])
+    order = np.argsort(errors)
+    axes.barh(range(len(order)), errors[order], 0.65)
+    axes.axvline(np.sqrt(np.mean(residuals**2)), color=ORANGE, linewidth=1)
+    names = [f"{_short(labels[int(code)], 18)} ({counts[code]:,})" for code in common[order]]
+    axes.set_yticks(range(len(order)), names, fontsize=8.5)
+    axes.set(xlabel="RMSE")
+
+
+def _path(path: PenaltyPath, alpha: float, axes: Axes) -> None:
+    lines = [axes.plot(path.alphas, effects, linewidth=1.3)[0] for effects in list(path.effects.values())[:6]]
+    for effects in list(path.effects.values())[6:]:
+        axes.plot(path.alphas, effects, linewidth=0.8, color=GREY)
+    axes.axvline(alpha, color="black", linestyle=":")
+    _log_axis(axes, "x")
+    axes.set(xlabel="Alpha", ylabel="Standardised effect")
+    axes.legend(lines, [_short(name, 20) for name in path.effects][: len(lines)], loc="upper right", fontsize=8)
+
+
+def _across(drops: list[DropPoint], series: dict[str, list[float | None]], label: str, axes: Axes) -> None:
+    for name, values in series.items():
+        if any(value is not None for value in values):
+            axes.plot(np.array(values, dtype=float), "o-" if len(drops) <= 60 else "-", markersize=4, label=name)
+    ticks = sorted({0, len(drops) // 2, len(drops) - 1})
+    axes.set_xticks(ticks, [_short(drops[i].name, 22) for i in ticks], fontsize=8)
+    axes.get_xticklabels()[-1].set_horizontalalignment("right")
+    axes.get_xticklabels()[0].set_horizontalalignment("left")
+    axes.set(xlabel="Drops in order of arrival", ylabel=label, ylim=(0, 1.15 * axes.get_ylim()[1]))
+    if len(axes.lines) > 1:
+        axes.legend(loc="lower right")
+
+
+def _pictures(model: Fitted, record: Record | None, sample: Block) -> Iterator[Picture]:
+    rows = f"{len(sample):,} {'held-out' if record and record.test else 'training'} rows"
+    if record and record.curve:
+        caption = "Half the mean squared error as rows are added. The band is the spread over the folds."
+        yield _draw("curves", "Learning curves", caption, partial(_curves, record.curve))
+    if model.descent and model.descent.monitor_at:
+        by_row = model.solver in ("sgd", "minibatch")
+        caption = (
+            "Each row's cost before its update, averaged over recent rows." if by_row else "The cost at each step."
+        )
+        yield _draw("monitor", "Convergence", caption, partial(_monitor, model.descent, by_row))
+    if any(model.predictor.spread[column] for column in model.columns):
+        caption = "How far the prediction moves when a term rises by one standard deviation"
+        caption += ", with 95% intervals." if model.inference else "."
+        yield _draw("effects", "Largest effects", caption, partial(_effects, model), 0.38)
+    if len(sample):
+        actual, predicted = sample.target.astype(np.float64), model.linear.predict(sample)
+        residuals, name = actual - predicted, _short(model.design.target.name)
+        plot = partial(_density, actual, predicted, (f"Actual {name}", "Predicted"), True)
+        yield _draw(
+            "predicted",
+            "Predicted against actual",
+            f"{rows}; darker is denser. On the line, they agree.",
+            plot,
+        )
+        plot = partial(_density, predicted, residuals, (f"Predicted {name}", "Actual − predicted"), False)
+        yield _draw(
+            "residuals",
+            "Residuals",
+            "A bend suggests a missing term; a funnel, robust errors or a log.",
+            plot,
+        )
+        if plain := [f for f, factor in enumerate(model.design.factors) if factor.scale is None]:
+            f = max(plain, key=lambda f: model.importance.get(model.design.factors[f].name, 0))
+            bars = partial(_by_category, sample.codes[:, f], sample.labels.lists[f], residuals)
+            caption = f"The commonest levels, with their counts among {rows}. The line is the overall RMSE."
+            yield _draw("categories", f"Error by {model.design.factors[f].name}", caption, bars, 0.38)
+    if model.path and model.path.effects:
+        caption = "How the leading terms shrink as the penalty grows. The dotted line is this model."
+        yield _draw("path", "Penalty path", caption, partial(_path, model.path, model.alpha))
+    if record and len(drops := record.drops) > 1:
+        errors = {
+            "This version": [d.rmse for d in drops],
+            "The model live on arrival": [d.arrival_rmse for d in drops],
+        }
+        caption = "The error on arrival, where there is one, shows how the model does on the future."
+        yield _draw("drop-errors", "Error across drops", caption, partial(_across, drops, errors, "RMSE"))
+        caption = "How far each drop's most unusual numeric column lies from its overall mean."
+        shifts = partial(_across, drops, {"Shift": [d.shift for d in drops]}, "Standard deviations")
+        yield _draw("drift", "Drift across drops", caption, shifts)
+
+
+def pictures(model: Fitted, record: Record | None, sample: Block) -> list[Picture]:
+    with mpl.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # glyphs that matplotlib's font lacks are the browser's to draw
+        return list(_pictures(model, record, sample))

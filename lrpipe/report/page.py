@@ -1,0 +1,71 @@
+"""The HTML report: one file that needs no network and runs no script."""
+
+import functools
+
+import jinja2
+import msgspec
+
+from lrpipe.model.fitted import Fitted
+from lrpipe.model.record import Record
+from lrpipe.numerics.block import Block
+from lrpipe.report import facts
+from lrpipe.runtime.errors import printable
+from lrpipe.runtime.settings import flag
+
+TABLE_TERMS = 200
+LISTED = 20
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("lrpipe", "report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = facts.number
+    return environment
+
+
+def _model_values(model: Fitted, most: int) -> dict[str, object]:
+    cells = facts.coefficient_cells(model, most)
+    return {
+        "headline": facts.headline(model),
+        "cells": cells,
+        "hidden": len(model.coefficients) + 1 - len(cells),
+        "notes": [*facts.fit_statistics(model), *facts.data_notes(model)],
+    }
+
+
+def model_table(model: Fitted) -> str:
+    """For notebooks."""
+    return _templates().get_template("table.html").render(_model_values(model, 50))
+
+
+def render_report(model: Fitted, record: Record | None, sample: Block) -> str:
+    from lrpipe.report.figures import pictures
+
+    answers = {"How good is it?": [facts.quality(model, record), *(facts.cross_validation(record) if record else ())]}
+    if record:
+        answers["Would more data help?"] = [facts.more_data(record.curve)]
+    answers["Did training converge?"] = [facts.convergence(model)]
+    if record:
+        answers["What changed?"] = list(facts.changes(record))
+    rises = {name: (model.rmse**2 + loss) ** 0.5 - model.rmse for name, loss in list(model.importance.items())[:LISTED]}
+    return (
+        _templates()
+        .get_template("report.html")
+        .render(
+            _model_values(model, TABLE_TERMS),
+            target=model.design.target.name,
+            record=record,
+            answers=answers,
+            checks=model.checks[:LISTED],
+            pictures=pictures(model, record, sample),
+            importance=rises,
+            settings={flag(name): value for name, value in msgspec.to_builtins(model.settings).items()},
+        )
+    )

@@ -1,0 +1,104 @@
+"""Summaries as plain text. Nothing from a file can act as markup or as an escape code in them."""
+
+import shlex
+import shutil
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from lrpipe.model.fitted import Fitted
+from lrpipe.report import facts
+from lrpipe.runtime import paths
+from lrpipe.runtime.errors import counted, printable
+from lrpipe.stages.publish import Outcome
+
+NAME_WIDTH = 36
+LEAST_TERMS = 6
+
+
+def table(cells: Sequence[Sequence[str]], left: int = 1, clip: int | None = None) -> list[str]:
+    """Aligned columns: the first `left` to the left, the others to the right."""
+    safe = [[printable(cell) for cell in row] for row in cells]
+    if clip:
+        safe = [[c if len(c) <= clip else f"{c[: clip // 2]}…{c[1 - clip // 2 :]}" for c in row] for row in safe]
+    widths = [max(map(len, column)) for column in zip(*safe)]
+    return [
+        "  ".join(
+            cell.ljust(width) if j < left else cell.rjust(width) for j, (cell, width) in enumerate(zip(row, widths))
+        ).rstrip()
+        for row in safe
+    ]
+
+
+def _wrapped(lines: Iterable[str]) -> list[str]:
+    width = max(60, shutil.get_terminal_size((110, 40)).columns)
+    options: dict[str, Any] = {
+        "subsequent_indent": "  ",
+        "break_long_words": False,
+        "break_on_hyphens": False,
+    }
+    return [part for line in lines for part in textwrap.wrap(printable(line), width, **options) or [""]]
+
+
+def model_summary(model: Fitted, before: Sequence[str] = (), after: Sequence[str] = (), whole: bool = False) -> str:
+    """R's table with the fit's notes. Unless `whole`, it shows as many terms as leave it one screen long."""
+    checks = model.checks if whole else model.checks[:3]
+    notes = [*facts.fit_statistics(model), *facts.importance(model), *facts.data_notes(model)]
+    notes += [facts.convergence(model)] * (model.descent is not None) + [f"Check: {check}" for check in checks]
+    notes += [f"And {counted(len(model.checks) - 3, 'more check')}."] * (len(checks) < len(model.checks))
+    top, bottom = (
+        _wrapped([*before, facts.headline(model)]),
+        _wrapped(notes) + _wrapped(after[:1]) + list(after[1:]),
+    )
+    room = max(LEAST_TERMS, shutil.get_terminal_size((110, 40)).lines - len(top) - len(bottom) - 5)
+    rows = table(facts.coefficient_cells(model, None if whole else room), clip=None if whole else NAME_WIDTH)
+    if hidden := len(model.coefficients) + 1 - len(rows):
+        rows.append(f"… and {counted(hidden, 'smaller term')}; `lrpipe summary` lists them all")
+    return "\n".join([*top, "", *rows, "", *bottom])
+
+
+def outcome_summary(outcome: Outcome) -> str:
+    record, place = outcome.record, shlex.quote(printable(paths.shown(outcome.workspace)))
+    quarantined = [f"Quarantined {name}: {reason}" for name, reason in list(outcome.quarantined.items())[:3]]
+    if len(outcome.quarantined) > 3:
+        quarantined.append(f"And {len(outcome.quarantined) - 3:,} more: see lrpipe status {place}")
+    if outcome.status == "held":
+        step = (
+            f"Next: version {outcome.live} stays live. To use this one anyway: lrpipe rollback {place} {record.version}"
+        )
+    elif outcome.quarantined:
+        name = shlex.quote(printable(next(iter(outcome.quarantined))))
+        step = f"Next: fix the file and retrain, or if it is right: lrpipe accept {place} {name}"
+    else:
+        step = f"Next: lrpipe predict {place} NEW.csv --out predictions.csv, or keep it current: lrpipe serve {place} --watch"
+    ending = [step, f"Report: {printable(paths.shown(outcome.report))}"]
+    if outcome.status == "unchanged":
+        return "\n".join([*_wrapped([f"Nothing new to learn. Version {outcome.live} is live.", *quarantined]), *ending])
+    opening = [
+        f"Version {record.version} is {'held' if record.held else 'live'}. {' '.join(facts.changes(record))}",
+        *quarantined,
+        " ".join([facts.quality(outcome.model, record), *facts.cross_validation(record)]),
+        facts.more_data(record.curve),
+        "",
+    ]
+    return model_summary(outcome.model, opening, ["", *ending])
+
+
+def status_summary(status: dict[str, Any], most: int = 15) -> str:
+    """The latest drops and versions, and every drop that is not accepted."""
+    drops, versions = status["drops"], status["versions"]
+    shown = [drop for i, drop in enumerate(drops) if drop["state"] != "accepted" or i >= len(drops) - most]
+    lines = [
+        f"{printable(paths.shown(status['workspace']))} learns from {printable(', '.join(map(paths.shown, status['data'])))}",
+        "",
+    ]
+    cells = [[d["name"], d["state"], f"{d['rows'] or 0:,}", facts.number(d["arrival_rmse"])] for d in shown]
+    lines += table([["Drop", "State", "Rows", "RMSE on arrival"], *cells], 2)
+    lines += [f"… and {counted(len(drops) - len(shown), 'earlier drop')}; --json lists all"] * (len(shown) < len(drops))
+    lines += _wrapped(f"{drop['name']}: {drop['reason']}" for drop in shown if drop["reason"])
+    recent = [v for i, v in enumerate(versions) if v["state"] == "live" or i >= len(versions) - most]
+    cells = [
+        [str(v["version"]), v["state"], v["created"], f"{v['rows']:,}", facts.number(v["test_rmse"])] for v in recent
+    ]
+    lines += ["", *table([["Version", "State", "Created", "Rows", "Held-out RMSE"], *cells], 3)]
+    return "\n".join(lines + [f"Report: {printable(paths.shown(status['report'] or ''))}"] * bool(status["report"]))

@@ -1,0 +1,106 @@
+"""Rows from NumPy, Zarr or Dask arrays, a slice at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from lrpipe.model.batch import Batch
+from lrpipe.model.design import Design
+from lrpipe.model.encoder import NO_WEIGHT, Tally
+from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.block import Block, block_rows
+from lrpipe.numerics.labels import Labels
+from lrpipe.numerics.sampling import groups_of
+from lrpipe.runtime import limits, progress
+from lrpipe.runtime.errors import InputError, quoted
+
+
+def row_spans(matrix: Any) -> list[tuple[int, int]]:
+    """Spans of a few blocks each, which do not cut through a chunk of a chunked array."""
+    rows, step = matrix.shape[0], 3 * block_rows(matrix.shape[1] + 1)
+    chunks = getattr(matrix, "chunks", [1])[0]
+    ends = np.cumsum(chunks) if isinstance(chunks, tuple) else np.arange(0, rows, -(-step // chunks) * chunks)
+    cuts = sorted({0, rows, *ends[np.unique(ends // step, return_index=True)[1]].tolist()})
+    return list(pairwise(cuts))
+
+
+def load_rows(array: Any, start: int, stop: int) -> Array:
+    part = array[start:stop]
+    return np.asarray(part.compute(scheduler="sync") if hasattr(part, "compute") else part)
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixPart:
+    design: Design
+    arrays: tuple[Any, ...]  # features, target, and perhaps weights
+    start: int
+    stop: int
+    first_row: int
+    salt: int
+    folded: bool
+
+    @classmethod
+    def split(cls, design: Design, arrays: tuple[Any, ...], salt: int, folded: bool, before: int) -> list["MatrixPart"]:
+        """NumPy arrays are cut now, so that a task on a cluster carries only its own rows."""
+        parts = []
+        for start, stop in row_spans(arrays[0]):
+            if all(isinstance(array, np.ndarray) for array in arrays):
+                own, span = tuple(array[start:stop] for array in arrays), (0, stop - start)
+            else:
+                own, span = arrays, (start, stop)
+            parts.append(cls(design, own, *span, before + start, salt, folded))
+        return parts
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def single(self) -> bool:
+        return all(array.dtype == np.float32 for array in self.arrays)
+
+    def encoded(
+        self, tally: Tally, observe: Callable[[Batch], None] = lambda batch: None
+    ) -> Iterator[tuple[Block, Array | None]]:
+        arrays, layout = (
+            [load_rows(array, self.start, self.stop) for array in self.arrays],
+            self.design.layout,
+        )
+        for start in range(0, self.rows, step := block_rows(layout.width)):
+            features, *others = (array[start : start + step] for array in arrays)
+            order: Any = "F" if features.strides[0] < features.strides[1] else "C"
+            values = np.empty((len(features), layout.width), np.float32 if self.single else np.float64, order)
+            values[:, : features.shape[1]] = features
+            for j, column in enumerate(others, features.shape[1]):
+                values[:, j] = column
+            block = Block(layout, values, np.empty((len(values), 0), np.int32), Labels())
+            rows = np.arange(self.first_row + start, self.first_row + start + len(block))
+            self._check(block, rows)
+            if layout.weight >= 0 and block.extremes[0, layout.weight] == 0:
+                kept = np.flatnonzero(values[:, layout.weight])
+                tally.dropped[NO_WEIGHT] += len(block) - len(kept)
+                block, rows = block.take(kept), rows[kept]
+            if len(block):
+                yield block, groups_of(rows, self.salt, 0.0) if self.folded else None
+            progress.advance(len(values))
+
+    def _check(self, block: Block, rows: Array) -> None:
+        low, high, missing = block.extremes
+        names = [
+            variable.name for variable in (*self.design.numbers, self.design.target, self.design.weights) if variable
+        ]
+        floors = np.where(np.arange(len(low)) == block.layout.weight, 0, -limits.MAGNITUDE)
+        strict = np.arange(len(low)) >= len(self.design.numbers)
+        for j in np.flatnonzero((low < floors) | (high > limits.MAGNITUDE) | (strict & (missing > 0))):
+            column = block.values[:, j].astype(np.float64)
+            row = np.flatnonzero((column < floors[j]) | (column > limits.MAGNITUDE) | (strict[j] & np.isnan(column)))[0]
+            raise InputError(
+                f"Row {rows[row]}, column {quoted(names[j])} is {column[row]:g}. Values must not be infinity or beyond "
+                f"±{limits.MAGNITUDE:g}, the target must not be NaN, and weights must not be negative."
+            )
+
+    def blocks(self) -> Iterator[Block]:
+        return (block for block, _ in self.encoded(Tally()))
