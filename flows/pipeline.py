@@ -14,7 +14,7 @@ from .signals import announce, notes_logged, scored
 from .tasks import stage, with_retries
 
 
-def _pipeline(update: Update, attended: bool) -> publish.Outcome:
+def run_stages(update: Update, attended: bool) -> publish.Outcome:
     arrivals = stage("Find new files", discover.discover, update, attended)
     if arrivals:
         drops = stage("Ingest and shuffle", intake.take_in, update, arrivals, attended)
@@ -40,7 +40,7 @@ def train(data: str | Path | list[str | Path], workspace: str | Path, **options:
 
     def attempt() -> publish.Outcome:
         with updating(str(workspace), entries, options) as update:
-            return _pipeline(update, attended=True)
+            return run_stages(update, attended=True)
 
     with notes_logged():
         return announce(with_retries(attempt))
@@ -63,7 +63,7 @@ def retrain(
                 discover.accept(update, accept)
             if forget is not None:
                 discover.forget(update, forget)
-            return _pipeline(update, attended=False)
+            return run_stages(update, attended=False)
 
     with notes_logged():
         return announce(with_retries(attempt))

@@ -110,7 +110,7 @@ def serve(location: str, cron: str | None, watch: bool, port: int | None, say: C
         if schedule:
             runner.add_deployment(_deployment(workspace.url, "schedule", schedules=[schedule]))
         if watch:
-            match = {"prefect.resource.id": resource(workspace.url)["prefect.resource.id"]}
+            match: Any = {"prefect.resource.id": resource(workspace.url)["prefect.resource.id"]}
             trigger = DeploymentEventTrigger(expect={ARRIVED}, match=match)
             runner.add_deployment(_deployment(workspace.url, "arrival", triggers=[trigger]))
             threading.Thread(target=_watch, args=(workspace,), daemon=True, name="watcher").start()

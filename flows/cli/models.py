@@ -81,8 +81,8 @@ def evaluate(model: str, data: tuple[str, ...], as_json: bool, **options: Any) -
         )
     else:
         click.echo(
-            f"{counted(scores.rows, 'row')}: RMSE {number(scores.rmse)}, MAE {number(scores.mae)}, R² {number(scores.r2)}. "
-            f"Predicting the training mean gives RMSE {number(scores.baseline_rmse)}."
+            f"{counted(scores.rows, 'row')}: RMSE {number(scores.rmse)}, MAE {number(scores.mae)}, "
+            f"R² {number(scores.r2)}. Predicting the training mean gives RMSE {number(scores.baseline_rmse)}."
         )
 
 

@@ -68,7 +68,7 @@ class Encoder:
         for j, each in enumerate(levels):
             codes[:, j] = each.codes
         self.block = Block(design.layout, values, codes, Labels([each.labels for each in levels]))
-        for j in np.flatnonzero(self.block.extremes[2, : len(design.numbers)]):
+        for j in np.flatnonzero(self.block.extremes[2, : len(design.numbers)]).tolist():
             self._gaps[design.numbers[j].name] = np.isnan(values[:, j])
 
     def _number(self, variable: Variable) -> Array:

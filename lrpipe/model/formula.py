@@ -41,7 +41,7 @@ def _terms(formula: str, dot: list[str]) -> tuple[list[Any], list[Any]]:
         raise InputError(f"--formula is over the limit of {limits.FORMULA_CHARACTERS:,} characters. Use `.`.")
     # R writes a power inside I() with ^. Between terms, formulaic takes ^ and ** alike.
     text = re.sub(r"(`[^`]*`|'[^']*'|\"[^\"]*\")|\^", lambda match: match[1] or "**", formula)
-    parser = DefaultFormulaParser(feature_flags={"twosided"})  # type: ignore[arg-type]
+    parser = DefaultFormulaParser(feature_flags={"twosided"})
     context = {"__formulaic_variables_available__": dot}
     try:
         if _expansion(parser.get_ast(text, context=context), len(dot)) > max(limits.FORMULA_TERMS, 2 * len(dot)):

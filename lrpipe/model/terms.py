@@ -67,9 +67,9 @@ def choose_terms(design: Design, moments: Moments, penalised: bool) -> Terms:
         computed = number.expr.column is None and _is_nonlinear(number.expr.walk())
         placed[number.position] = Group(number.name, pl.Series(names), np.array(columns), computed)
     for f, factor in enumerate(design.factors):
-        columns = np.arange(basis.starts[f], basis.starts[f + 1])
-        seen = moments.tally[columns - basis.dense, 0] > 0
-        placed[factor.position] = _levels(factor, basis.labels.lists[f].filter(seen), columns[seen], penalised)
+        levels = np.arange(basis.starts[f], basis.starts[f + 1])
+        seen = moments.tally[levels - basis.dense, 0] > 0
+        placed[factor.position] = _levels(factor, basis.labels.lists[f].filter(seen), levels[seen], penalised)
     return Terms([placed[position] for position in sorted(placed)])
 
 
@@ -83,7 +83,7 @@ def _ranks(labels: pl.Series) -> Array:
     numeric = present.cast(pl.Float64, strict=False)
     keys = numeric if numeric.null_count() == present.null_count() else present
     frame = pl.DataFrame({"key": keys.fill_null(strategy="max"), "last": present.is_null(), "label": labels})
-    return frame.select(pl.struct("last", "key", "label").rank("dense")).to_series().to_numpy() - 1
+    return frame.select(pl.struct("last", "key", "label").rank("dense") - 1).to_series().to_numpy()
 
 
 def _levels(factor: FactorTerm, labels: pl.Series, columns: Array, penalised: bool) -> Group:

@@ -1,8 +1,8 @@
 """Array types, and named arrays as bytes."""
 
-import io
 from typing import Any
 
+import google_crc32c
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
@@ -18,13 +18,23 @@ def from_json(array: Array) -> Any:
     return msgspec.json.decode(array.tobytes())
 
 
+def checksum(content: Any) -> bytes:
+    """CRC-32C of a buffer, as Zarr's codec appends it."""
+    return int(google_crc32c.value(np.frombuffer(content, np.uint8))).to_bytes(4, "little")
+
+
 def pack(arrays: dict[str, Any]) -> bytes:
-    """An .npz archive, whose zip format checksums every array."""
-    buffer = io.BytesIO()
-    np.savez(buffer, allow_pickle=False, **arrays)
-    return buffer.getvalue()
+    """A MessagePack map from name to type, shape and bytes, followed by its checksum."""
+    plain = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    content = msgspec.msgpack.encode(
+        {name: (array.dtype.str, array.shape, array.reshape(-1).view(np.uint8).data) for name, array in plain.items()}
+    )
+    return content + checksum(content)
 
 
 def unpack(content: bytes) -> dict[str, Array]:
-    with np.load(io.BytesIO(content), allow_pickle=False) as archive:
-        return dict(archive)
+    body = memoryview(content)[:-4]
+    if len(content) < 5 or checksum(body) != content[-4:]:
+        raise ValueError("the checksum does not match")
+    stored = msgspec.msgpack.decode(body, type=dict[str, tuple[str, tuple[int, ...], memoryview]])
+    return {name: np.frombuffer(data, kind).reshape(shape).copy() for name, (kind, shape, data) in stored.items()}

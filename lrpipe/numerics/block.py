@@ -70,14 +70,15 @@ class Block:
             missing[gaps] = [np.count_nonzero(np.isnan(values[:, j])) for j in gaps]
         return np.array([low, high, missing], dtype=np.float64)
 
-    def weights(self) -> Array | None:
+    @functools.cached_property
+    def weights(self) -> Array:
+        """Empty if every row has weight 1, which kernels take as their cue to skip them."""
         if self.layout.weight >= 0:
             return self.values[:, self.layout.weight].astype(np.float64) * self.factor
-        return None if self.factor == 1 else np.full(len(self), self.factor)
+        return np.full(0 if self.factor == 1 else len(self), self.factor)
 
     def weights_or_ones(self) -> Array:
-        weights = self.weights()
-        return np.ones(len(self)) if weights is None else weights
+        return self.weights if len(self.weights) else np.ones(len(self))
 
     def slice(self, start: int, stop: int) -> "Block":
         return replace(self, values=self.values[start:stop], codes=self.codes[start:stop])

@@ -69,8 +69,7 @@ def cholesky(gram: Array) -> Factor:
 
 def triangle(stacked: list[Array]) -> Array:
     """R of the QR factorisation of matrices stacked on each other: the merge of tall-skinny QR."""
-    upper: Array = np.linalg.qr(np.vstack(stacked), mode="r")
-    return upper
+    return np.asarray(np.linalg.qr(np.vstack(stacked), mode="r"))
 
 
 def from_triangle(upper: Array, norms: Array, thresholds: Array) -> Factor:

@@ -13,7 +13,6 @@ from lrpipe.numerics.block import Block, Layout
 from lrpipe.numerics.labels import Labels
 
 NARROW_COLUMNS = 128  # above this, BLAS beats the register kernel
-_NONE = np.empty(0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +149,8 @@ def merge_moments(many: Sequence[Moments], limit: int) -> Moments:
 def moments_of(block: Block, limit: int, weights: Array | None = None) -> Moments:
     """The moments of one block, under its own weights unless others are given."""
     layout, log_weights = block.layout, 0.0
-    if weights is None and (weights := block.weights()) is not None and layout.weight >= 0:
+    weights = block.weights if weights is None else weights
+    if layout.weight >= 0:
         log_weights = float(np.log(block.values[:, layout.weight], dtype=np.float64).sum())
     low, high, missing = block.extremes[:, : layout.numbers]
     labels = Labels(block.labels.lists[:-1]) if layout.clustered else block.labels
@@ -158,9 +158,8 @@ def moments_of(block: Block, limit: int, weights: Array | None = None) -> Moment
     side = basis.size if basis.size <= limit else basis.dense
     gram, tally = np.zeros((side, side)), np.zeros((basis.size - basis.dense, 3))
     if layout.scales:
-        by_row = _NONE if weights is None else weights
         pairs = gram if side > basis.dense else gram[:0]
-        arguments = (basis.shift, basis.gaps, by_row, layout.scale_array, basis.starts, tally, pairs)
+        arguments = (basis.shift, basis.gaps, weights, layout.scale_array, basis.starts, tally, pairs)
         tiles.add_levels(block.values, block.codes, *arguments)
         gram += np.tril(gram, -1).T
     gram[: basis.dense, : basis.dense] = _dense_gram(block, basis, weights)
@@ -176,9 +175,9 @@ def _centres(block: Block) -> Array:
     return np.where(low <= high, np.minimum(np.maximum(mean, low), high), 0.0)
 
 
-def _dense_gram(block: Block, basis: Basis, weights: Array | None) -> Array:
+def _dense_gram(block: Block, basis: Basis, weights: Array) -> Array:
     dense, rows = basis.dense, len(block)
-    roots = _NONE if weights is None else np.sqrt(weights)
+    roots = np.sqrt(weights)
     if dense <= NARROW_COLUMNS and rows > 4096:
         out = np.zeros((-(-dense // 3) * 3,) * 2)
         tiles.narrow_gram(block.values, basis.shift, basis.gaps, roots, out)

@@ -97,7 +97,7 @@ class Learner:
 
     @classmethod
     def starting_from(cls, model: Fitted, half_life: float | None) -> "Learner":
-        """Predicts as `model` does until it learns otherwise."""
+        """Starts with the coefficients of `model`. Only a slope for a level that it never saw starts at 0."""
         learner = cls(msgspec.structs.replace(model.settings, target=model.design.target.name, half_life=half_life))
         learner.design = msgspec.structs.replace(model.design.for_prediction(), missing="impute")
         p, basis, core = model.predictor, model.linear.basis, learner.core
@@ -111,7 +111,7 @@ class Learner:
 
         def add(key: Key, value: float, effect: float, variance: float) -> Array:
             slot = learner.slot(key, True)
-            term = learner.terms[slot]
+            term: Array = learner.terms[slot]
             k.add_term(core, term, value)
             if term[k.COLUMN]:
                 believe(int(term[k.COLUMN]), effect, variance)

@@ -62,7 +62,7 @@ class OnlineRegressor:
         try:  # the usual case: the same numeric features as last time
             if len(x) != self._count or not math.hypot(*(numbers := self._pick(x))) <= limits.MAGNITUDE:
                 raise KeyError
-            self._pack(self._values, 0, *numbers, y)
+            self._pack(self._buffer, 0, *numbers, y)
             values, slots = self._values, self._slots
         except (KeyError, TypeError):
             values, slots = encode_example(learner, x, y) if self._encoded else self._encode(x, y)
@@ -89,6 +89,7 @@ class OnlineRegressor:
             self._pick: Callable[[Any], Any] = operator.itemgetter(*x)
             self._count, self._pack = len(x), struct.Struct(f"{len(x) + 1}d").pack_into
             self._values, self._slots = arrays
+            self._buffer = self._values.data
         return arrays
 
     def _label(self, value: Any) -> str:

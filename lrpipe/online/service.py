@@ -24,7 +24,7 @@ POLL_SECONDS = 0.2
 
 def _available(descriptor: int) -> bytes | None:
     """Whatever can be read without waiting long; None at the end of the input."""
-    chunks, size = [], 0
+    chunks, size = list[bytes](), 0
     while size < READ_BYTES and select.select([descriptor], [], [], 0.001 if chunks else POLL_SECONDS)[0]:
         if not (chunk := os.read(descriptor, READ_BYTES)):
             return b"".join(chunks) or None

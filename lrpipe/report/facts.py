@@ -29,7 +29,7 @@ class Row:
 def number(value: float | None, digits: int = 4) -> str:
     if value is None or math.isnan(value):
         return "–"
-    return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:.{digits}g}"
+    return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:,.{digits}g}"
 
 
 def coefficient_rows(model: Fitted, most: int | None = None, level: float = 0.95) -> list[Row]:
@@ -39,7 +39,7 @@ def coefficient_rows(model: Fitted, most: int | None = None, level: float = 0.95
     sizes = np.where(np.array(model.columns) == 0, np.inf, np.abs(estimates) * spreads)
     chosen, aliased, rows = np.sort(np.argsort(-sizes, kind="stable")[:most]), set(model.aliased), []
     for j in chosen:
-        estimate, error = float(estimates[j]), model.inference and model.inference.std_errors[j]
+        estimate, error = float(estimates[j]), model.inference.std_errors[j] if model.inference else None
         tests: tuple[float, ...] = ()
         if model.inference and error is not None:
             from scipy.special import stdtr, stdtrit
@@ -87,13 +87,15 @@ def fit_statistics(model: Fitted) -> Iterator[str]:
         return
     from scipy.special import fdtrc
 
-    yield f"{first}, adjusted R² {number(inference.adjusted_r2)}, residual standard error {number(inference.residual_sd)}"
+    adjusted, sigma = number(inference.adjusted_r2), number(inference.residual_sd)
+    yield f"{first}, adjusted R² {adjusted}, residual standard error {sigma}"
     test = ""
     if inference.f_statistic is not None:
         p = float(fdtrc(inference.df_model, inference.df_tests, inference.f_statistic))
         test = f"F {number(inference.f_statistic)} on {inference.df_model} and {inference.df_tests:,} df "
         test += "(p < 2e-16), " if p < 2e-16 else f"(p = {p:.2g}), "
-    yield f"{test}AIC {number(inference.aic)}, BIC {number(inference.bic)}, condition number {number(model.condition, 3)}"
+    criteria = f"AIC {number(inference.aic)}, BIC {number(inference.bic)}"
+    yield f"{test}{criteria}, condition number {number(model.condition, 3)}"
     if inference.kind == "robust":
         yield "Standard errors are robust (HC1)"
     elif model.design.cluster:
@@ -136,7 +138,7 @@ def convergence(model: Fitted) -> str:
 def quality(model: Fitted, record: Record | None) -> str:
     scale = f", on the scale of {model.design.target.name}" if model.design.transformed else ""
     if record is None or record.test is None:
-        return f"No rows were held out. On the training rows RMSE is {number(model.rmse)} and R² {number(model.r2)}{scale}."
+        return f"No rows were held out. In training, RMSE is {number(model.rmse)} and R² {number(model.r2)}{scale}."
     test = record.test
     gain = 1 - test.rmse / test.baseline_rmse if test.baseline_rmse else 0.0
     verdict = (
@@ -173,4 +175,5 @@ def changes(record: Record) -> Iterator[str]:
         moves = (f"{move.term} {number(move.before)} → {number(move.after)}" for move in record.moved[:2])
         yield f"Moved most: {listed(moves)}."
     if record.held and record.gate:
-        yield f"Held: on the drops that both have learned its RMSE is {number(record.gate[1])}, against the live model's {number(record.gate[0])}."
+        live, new = map(number, record.gate)
+        yield f"Held: on the drops that both have learned its RMSE is {new}, against the live model's {live}."

@@ -13,6 +13,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
 from lrpipe.model.design import JOINER
@@ -36,7 +37,7 @@ _STYLE: Any = {
     "axes.edgecolor": GREY,
     "axes.titley": 1.0,
     "axes.formatter.useoffset": False,
-    "axes.prop_cycle": mpl.cycler(color=[BLUE, ORANGE, "#2f9461", "#b8403f", "#7b5aa6", "#8a6a4f"]),
+    "axes.prop_cycle": cycler(color=[BLUE, ORANGE, "#2f9461", "#b8403f", "#7b5aa6", "#8a6a4f"]),
     "legend.frameon": False,
     "legend.fontsize": 9,
 }

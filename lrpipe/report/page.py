@@ -3,14 +3,14 @@
 import functools
 
 import jinja2
-import msgspec
+from msgspec.structs import asdict
 
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import Record
 from lrpipe.numerics.block import Block
 from lrpipe.report import facts
 from lrpipe.runtime.errors import printable
-from lrpipe.runtime.settings import flag
+from lrpipe.runtime.settings import Settings, flag
 
 TABLE_TERMS = 200
 LISTED = 20
@@ -66,6 +66,10 @@ def render_report(model: Fitted, record: Record | None, sample: Block) -> str:
             checks=model.checks[:LISTED],
             pictures=pictures(model, record, sample),
             importance=rises,
-            settings={flag(name): value for name, value in msgspec.to_builtins(model.settings).items()},
+            settings={
+                flag(name): value
+                for name, value in asdict(model.settings).items()
+                if value != getattr(Settings(), name)
+            },
         )
     )

@@ -70,7 +70,7 @@ def outcome_summary(outcome: Outcome) -> str:
         name = shlex.quote(printable(next(iter(outcome.quarantined))))
         step = f"Next: fix the file and retrain, or if it is right: lrpipe accept {place} {name}"
     else:
-        step = f"Next: lrpipe predict {place} NEW.csv --out predictions.csv, or keep it current: lrpipe serve {place} --watch"
+        step = f"Next: lrpipe predict {place} NEW.csv --out predictions.csv"
     ending = [step, f"Report: {printable(paths.shown(outcome.report))}"]
     if outcome.status == "unchanged":
         return "\n".join([*_wrapped([f"Nothing new to learn. Version {outcome.live} is live.", *quarantined]), *ending])
@@ -88,10 +88,8 @@ def status_summary(status: dict[str, Any], most: int = 15) -> str:
     """The latest drops and versions, and every drop that is not accepted."""
     drops, versions = status["drops"], status["versions"]
     shown = [drop for i, drop in enumerate(drops) if drop["state"] != "accepted" or i >= len(drops) - most]
-    lines = [
-        f"{printable(paths.shown(status['workspace']))} learns from {printable(', '.join(map(paths.shown, status['data'])))}",
-        "",
-    ]
+    data = ", ".join(map(paths.shown, status["data"]))
+    lines = [printable(f"{paths.shown(status['workspace'])} learns from {data}"), ""]
     cells = [[d["name"], d["state"], f"{d['rows'] or 0:,}", facts.number(d["arrival_rmse"])] for d in shown]
     lines += table([["Drop", "State", "Rows", "RMSE on arrival"], *cells], 2)
     lines += [f"… and {counted(len(drops) - len(shown), 'earlier drop')}; --json lists all"] * (len(shown) < len(drops))

@@ -29,7 +29,7 @@ def descend(
     most = settings.epochs or MOST_STEPS
     rows.hold(objective.problem.basis.labels)
     with progress.activity("Training", None) as activity:
-        if (state := checkpoint and checkpoint.load()) is None:
+        if (state := checkpoint.load() if checkpoint else None) is None:
             state = _evaluated(objective, start) | {"steps": np.array(0), "previous": np.array(np.inf)}
         monitor = Monitor(objective.problem.moments.rows, state if "monitor" in state else None)
         while state["steps"] < most:

@@ -37,7 +37,7 @@ class Coordinates:
     def rows(self, block: Block) -> tuple[Array, Array, Array]:
         """The dense cells, slots and entries that the update kernel takes. `block` must be recoded."""
         basis, side = self.basis, len(self.dense)
-        cells = (np.empty if side == basis.dense else np.zeros)((len(block), side), self.dtype)
+        cells: Array = (np.empty if side == basis.dense else np.zeros)((len(block), side), self.dtype)
         shifted_rows(block.values, basis.shift, basis.gaps, self.number_scales, cells)
         scales = basis.layout.scale_array
         columns = block.codes[:, : len(scales)] + basis.starts[:-1]

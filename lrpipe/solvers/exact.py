@@ -76,9 +76,7 @@ def _solve_by_qr(problem: Problem, rows: Rows) -> Solution:
 def _precise_sums(basis: Basis, theta: Array, blocks: Iterator[Block]) -> tuple[Array, float]:
     sums, squares = np.zeros((2, basis.size)), 0.0
     for block in blocks:
-        weights = block.weights()
-        by_row = np.empty(0) if weights is None else weights
-        squares += kernels.precise_gradient(*row_arguments(basis, block), by_row, theta, sums)
+        squares += kernels.precise_gradient(*row_arguments(basis, block), block.weights, theta, sums)
     return sums, squares
 
 
@@ -107,4 +105,6 @@ def _refine(problem: Problem, solution: Solution, rows: Rows) -> Solution:
         if settled or left <= EPSILON * size:
             break
     linear = Linear.fitted(problem.moments, theta)
-    return replace(solution, linear=linear, residual_squares=max(0.0, squares + step @ gradient), correction=correction)
+    return replace(
+        solution, linear=linear, residual_squares=max(0.0, float(squares + step @ gradient)), correction=correction
+    )

@@ -13,7 +13,8 @@ class Monitor:
     def __init__(self, every: int, state: dict[str, Array] | None = None) -> None:
         self._every = every
         self._kept = state["monitor"] if state else np.empty((2, 0))  # rows seen, and the cost there
-        self.seen, self._partial, self._stride, self.latest = state["counters"] if state else (0, 0.0, 1, np.nan)
+        counters: list[float] = state["counters"].tolist() if state else [0, 0, 1, np.nan]
+        self.seen, self._partial, self._stride, self.latest = counters
 
     def state(self) -> dict[str, Array]:
         return {

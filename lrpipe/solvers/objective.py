@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NoReturn, Protocol
 
 import numpy as np
@@ -12,7 +13,7 @@ from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.basis import Basis
 from lrpipe.numerics.block import Block
 from lrpipe.numerics.factor import cholesky
-from lrpipe.numerics.linear import row_arguments
+from lrpipe.numerics.linear import Linear, row_arguments
 from lrpipe.runtime.errors import InputError
 from lrpipe.runtime.settings import Settings
 from lrpipe.solvers.monitor import Monitor
@@ -33,10 +34,8 @@ class Checkpoint(Protocol):
 def gradient_sums(basis: Basis, theta: Array, blocks: Iterator[Block]) -> tuple[Array, float]:
     sums, squares = np.zeros(basis.size), 0.0
     for block in blocks:
-        values, *arguments = row_arguments(basis, block)
-        weights = block.weights()
-        by_row = np.empty(0) if weights is None else weights
-        squares += kernels.gradient(np.ascontiguousarray(values), *arguments, basis.gaps, by_row, theta, sums)
+        by_row = replace(block, values=np.ascontiguousarray(block.values))
+        squares += kernels.gradient(*row_arguments(basis, by_row), basis.gaps, block.weights, theta, sums)
     return sums, squares
 
 
@@ -130,7 +129,7 @@ class Objective:
         descent = Descent(epochs, excess <= tolerance, excess if complete else None, *monitor.points())
         dead = np.flatnonzero(~self.problem.live)
         # A given rate updates every column, so collinear ones share their effect and none is aliased.
-        collinear = [] if self.settings.textbook else np.delete(self.known, self.factor.kept)
+        collinear = dead if self.settings.textbook else np.delete(self.known, self.factor.kept)
         return Solution(
             self.problem.linear(beta),
             max(0.0, 2 * cost - float(self.ridge @ beta**2)) * self.problem.weight,
@@ -139,7 +138,7 @@ class Objective:
             descent=descent,
         )
 
-    def start(self, theta: Array | None) -> Array:
+    def start(self, earlier: Linear | None) -> Array:
         """Coefficients to begin from: the textbook's zeros, a live model's, or the mean."""
         problem = self.problem
         if self.settings.textbook:
@@ -147,8 +146,8 @@ class Objective:
             zero[0] = -problem.basis.shift[-1]
             return problem.beta(zero)
         beta = np.zeros(len(problem))
-        if theta is not None:
-            warm = problem.beta(theta)
+        if earlier is not None:
+            warm = problem.beta(earlier.on(problem.basis))
             warm[np.delete(self.known, self.factor.kept)] = 0
             beta = min(beta, warm, key=lambda candidate: self.at(candidate)[0])
         return beta

@@ -65,7 +65,8 @@ class Rows:
 
     def moments(self, limit: int) -> Moments:
         summarise = functools.partial(summarise_blocks, self.layout, limit)
-        return self.reduce("Moments", summarise, functools.partial(merge_moments, limit=limit))
+        moments: Moments = self.reduce("Moments", summarise, functools.partial(merge_moments, limit=limit))
+        return moments
 
 
 def _on_blocks(function: Callable[[Iterator[Block]], R], part: Part) -> R:

@@ -108,7 +108,7 @@ class Problem:
     def penalty_scales(self, standardize: bool) -> Array:
         """What each coefficient is multiplied by before it is penalised: 0 for the intercept."""
         spreads = self.spreads[self.columns]
-        return np.where(spreads > 0, spreads if standardize else 1.0, 1.0) * (self.columns != 0)
+        return np.where(self.columns == 0, 0.0, np.where(spreads > 0, spreads if standardize else 1.0, 1.0))
 
 
 @dataclass(frozen=True, eq=False)

@@ -45,7 +45,7 @@ class Trainer:
         def cut() -> Iterator[tuple[Block, Array, bool]]:
             for block, weights in read_ahead(lambda buffer: buffer.mix(labels), buffers, 1):
                 for start in range(0, len(block), step):
-                    by_row = np.empty(0) if weights is None else weights[start : start + step] / self.mean_weight
+                    by_row = weights[start : start + step] / self.mean_weight
                     yield block.slice(start, start + step), by_row, start + step >= len(block)
 
         return read_ahead(lambda tile: (*self.coordinates.rows(tile[0]), tile[1], tile[2]), cut(), depth)
@@ -95,7 +95,7 @@ def _average(results: list[tuple[int, State]]) -> State:
     """One state from those of several shares, each weighted by its rows."""
     weights = np.array([rows for rows, _ in results]) / sum(rows for rows, _ in results)
     names = ("point", "total", "averaged")
-    return results[0][1] | {name: sum(w * state[name] for w, (_, state) in zip(weights, results)) for name in names}
+    return results[0][1] | {name: np.asarray(weights @ [state[name] for _, state in results]) for name in names}
 
 
 def descend_stochastic(objective: Objective, start: Array, checkpoint: Checkpoint | None, solver: str) -> Solution:

@@ -21,18 +21,18 @@ class Buffer:
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
 
-    def mix(self, labels: Labels) -> tuple[Block, Array | None]:
+    def mix(self, labels: Labels) -> tuple[Block, Array]:
         """The rows in a fresh random order, and their weights if they have any."""
         blocks = [block.recoded(labels) for part in self.parts for block in part.blocks()]
         layout, count = blocks[0].layout, sum(map(len, blocks))
         values = np.empty((count, layout.width), np.result_type(*{block.values.dtype for block in blocks}))
         codes = np.empty((count, layout.code_width), np.int32)
-        weights = np.empty(count) if any(block.weights() is not None for block in blocks) else None
+        weights = np.empty(count * any(len(block.weights) for block in blocks))
         order = permutation(count, np.random.default_rng(self.seed))
         for block, places in zip(blocks, np.split(order, np.cumsum([len(block) for block in blocks]))):
             scatter_rows(block.values, places, values)
             scatter_rows(block.codes, places, codes)
-            if weights is not None:
+            if len(weights):
                 weights[places] = block.weights_or_ones()
         return Block(layout, values, codes, labels), weights
 

@@ -191,17 +191,25 @@ class Source:
                 order = times.order_evidence(cells.cast(pl.String)) if cells is not None else None
         kept = {name: self._locate(name) for name in keep}
         converter = Converter(sources, self.reading, self.reading.decimal or self.table.decimal(), order, kept)
-        salt = hash_text(self._first_row(), split.seed) if split else 0
+        salt = hash_text(self._first_row(design), split.seed) if split else 0
         single = all(i in self.table.single for i, number in converter.columns.items() if number)
         return [
             SourcePart(piece, converter, design, split, salt, self.table.typed, single)
             for piece in self.table.pieces(engine)
         ]
 
-    def _first_row(self) -> str:
-        """The numbers of the first row, spelled the same in every format and column order."""
+    def _first_row(self, design: Design) -> str:
+        """The numbers of the first row, spelled the same in every format and column order.
+
+        The target is left out, so that correcting it moves no row to another side.
+        """
+        ignored = {"", *(fold_name(name) for name, _ in design.target.expr.needs())}
         columns = zip(self.table.names, self.table.sample(1))
-        cells = [column[0] for name, column in columns if name and column is not None and len(column)]
+        cells = [
+            column[0]
+            for name, column in columns
+            if fold_name(name) not in ignored and column is not None and len(column)
+        ]
         spelled = []
         for cell in map(str, [*cells, *self.keys.values()]):
             with contextlib.suppress(ValueError):

@@ -5,9 +5,10 @@ import polars as pl
 from lrpipe.sources.numbers import Ambiguous
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
-_CLOCK = r"(?:(?:T|,? +)(?<clock>\d\d?:\d\d(?::\d\d(?:\.\d+)?)?) ?(?<half>(?i:[ap]m))? ?(?<zone>Z|UTC|[-+]\d\d(?::?\d\d)?)?)?$"
+_CLOCK = r"(?<clock>\d\d?:\d\d(?::\d\d(?:\.\d+)?)?) ?(?<half>(?i:[ap]m))? ?(?<zone>Z|UTC|[-+]\d\d(?::?\d\d)?)?"
 _FIELD = rf"\d{{1,4}}|{_MONTH}"
-_PARTS = rf"^(?:[A-Z][a-z]+day, |[A-Z][a-z]{{2}}, )?(?<a>{_FIELD})[-/. ](?<b>{_FIELD})(?:st|nd|rd|th)?(?:[-/.]|,? )(?<c>\d{{1,4}}){_CLOCK}"
+_DATE = rf"(?<a>{_FIELD})[-/. ](?<b>{_FIELD})(?:st|nd|rd|th)?(?:[-/.]|,? )(?<c>\d{{1,4}})"
+_PARTS = rf"^(?:[A-Z][a-z]+day, |[A-Z][a-z]{{2}}, )?{_DATE}(?:(?:T|,? +){_CLOCK})?$"
 _NAMES = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 
 

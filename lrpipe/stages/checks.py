@@ -94,7 +94,7 @@ def _row_numbers(problem: Problem, numbers: list[Variable], sample: Block) -> li
     """Whole numbers that are all different and span about as many values as there are rows."""
     spans = (problem.moments.high - problem.moments.low + 1) / problem.moments.rows
     return [
-        f"{variable.name} numbers the rows, so it looks like an identifier. Pass --exclude {shlex.quote(variable.name)}."
+        f"{variable.name} numbers the rows, like an identifier. Pass --exclude {shlex.quote(variable.name)}."
         for j, variable in enumerate(numbers)
         if 1 <= spans[j] <= 1.5
         and variable.expr.column

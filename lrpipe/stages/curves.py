@@ -92,7 +92,7 @@ def _points_from_refits(
         if rows.count and folds[-1].rows:
             prefix = Problem(problem.design, rows.moments(0), bool(alpha))
             objective = Objective(prefix, rows, alpha, plain)
-            solution = descend(objective, objective.start(linear and linear.on(prefix.basis)), None, "cg", 1e-5)
+            solution = descend(objective, objective.start(linear), None, "cg", 1e-5)
             linear = solution.linear
             costs = (
                 solution.residual_squares / prefix.weight,
@@ -112,7 +112,7 @@ def learning_curve(
     if not points:
         return None
     sizes = [size for size, _, _ in points]
-    training, validation = (np.array([point[i].mean() for point in points]) for i in (1, 2))
+    training, validation = np.array([(fitted.mean(), held.mean()) for _, fitted, held in points]).T
     rounding = 1e-10 * problem.spreads[problem.basis.target] ** 2
     met = validation[-1] - training[-1] <= MET * validation[-1] + rounding
     short = np.flatnonzero(validation > validation[-1] * (1 + ENOUGH) + rounding).max(initial=-1)

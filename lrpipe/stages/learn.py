@@ -35,7 +35,9 @@ def _training(update: Update, share: float = 1.0) -> Training:
         folds = [pool.rows([k], 0, share).moments(pool.limit) for k in range(FOLDS)]
     checkpoint = Checkpoint(*update.cached("checkpoint", f"{update.inputs} {update.before.live} {update.limit}"))
     rows, sample = pool.rows(TRAINING, 0, share), update.totals.samples[0].block
-    return Training(update.design, folds, pool.limit, rows, sample, pool.tally(), live and live.linear, checkpoint)
+    return Training(
+        update.design, folds, pool.limit, rows, sample, pool.tally(), live.linear if live else None, checkpoint
+    )
 
 
 def draw_curves(update: Update) -> Curve | None:

@@ -88,7 +88,7 @@ class Pool:
 
     def quotas(self, share: float) -> Array:
         """How many leading rows of each drop's groups make `share` of all. A larger share never takes fewer."""
-        return np.minimum(self.counts, (self.counts * share + self._dither).astype(np.int64))
+        return np.asarray(np.minimum(self.counts, self.counts * share + self._dither), np.int64)
 
     def share_of(self, rows: int) -> float:
         """The share that takes exactly `rows` training rows."""

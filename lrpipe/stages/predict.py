@@ -127,11 +127,11 @@ class Predicting:
         variances, means = [np.empty(0)], np.array(self.model.predictor.mean)
         for piece in slices(iter([block]), basis.size):
             rows = basis.expand(piece)
-            for f in np.flatnonzero((piece.codes < 0).any(axis=0)):
+            for f in np.flatnonzero((piece.codes < 0).any(axis=0)).tolist():
                 rows[piece.codes[:, f] < 0, basis.levels(f)] = means[basis.levels(f)]
             variances.append(((rows @ root) ** 2).sum(axis=1))
         noise = np.nan if inference.residual_sd is None else inference.residual_sd**2
-        widths: Array = stdtrit(inference.df_tests, (1 + level) / 2) * np.sqrt(np.concatenate(variances) + noise)
+        widths: Array = stdtrit(inference.df_residual, (1 + level) / 2) * np.sqrt(np.concatenate(variances) + noise)
         return widths
 
     def empty(self, keep: Sequence[str]) -> pl.DataFrame:

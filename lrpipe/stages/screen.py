@@ -73,9 +73,9 @@ def _misfit(update: Update, model: Fitted, rmse: float, sample: Block) -> str:
     """The backstop: far larger errors than usual, on rows of a kind that the model has seen."""
     assert update.live is not None
     record, basis = update.live[1], model.linear.basis
-    known = [record.test and record.test.rmse, record.cross_validation and record.cross_validation.rmse]
-    known += [drop.arrival_rmse for drop in update.before.accepted[-1:] if drop.overruled]
-    usual = max(model.rmse, 1e-6 * model.predictor.spread[basis.target], *filter(None, known))
+    known = [each.rmse for each in (record.test, record.cross_validation) if each]
+    known += [drop.arrival_rmse or 0.0 for drop in update.before.accepted[-1:] if drop.overruled]
+    usual = max(model.rmse, 1e-6 * model.predictor.spread[basis.target], *known)
     if rmse <= ERROR_LIMIT * usual:
         return ""
     # New levels, first gaps and aliased terms that begin to vary explain an error without any fault in the drop.

@@ -87,7 +87,7 @@ def solve(problem: Problem, training: Training, solver: str, settings: Settings)
     if solver == "exact":
         return solve_exact(problem, training.rows)
     objective = Objective(problem, training.rows, alpha, settings)
-    start = objective.start(training.start and training.start.on(problem.basis))
+    start = objective.start(training.start)
     method = descend_stochastic if solver in ("sgd", "minibatch") else descend
     return replace(method(objective, start, training.checkpoint, solver), path=path)
 
@@ -115,7 +115,7 @@ def train(training: Training, settings: Settings) -> Fitted:
         alpha=solution.alpha,
         r2=1 - solution.residual_squares / total if total > 0 else None,
         rmse=math.sqrt(solution.residual_squares / moments.weight),
-        condition=solution.factor and solution.factor.condition,
+        condition=solution.factor.condition if solution.factor else None,
         passes=1 + (training.rows.passes if training.rows else 0) + stochastic_passes,
         importance=importance,
         checks=checks,

@@ -51,7 +51,7 @@ class Update:
     @functools.cached_property
     def live(self) -> tuple[Fitted, Record] | None:
         version = self.before.version(self.before.live)
-        return version and (self.workspace.model(version), self.workspace.record(version))
+        return (self.workspace.model(version), self.workspace.record(version)) if version else None
 
     @property
     def comparable(self) -> Fitted | None:
@@ -90,7 +90,7 @@ class Update:
         return self.pool_of(*zip(*drops.values()))
 
     def cached(self, name: str, key: str = "") -> tuple[str, str]:
-        return f"{self.workspace.url}/cache/{name}.npz", self.manifest.encoding + key
+        return f"{self.workspace.url}/cache/{name}.msgpack", self.manifest.encoding + key
 
     @functools.cached_property
     def earlier_totals(self) -> Totals | None:
@@ -135,7 +135,7 @@ def updating(location: str, data: Sequence[str] | None, options: Mapping[str, An
         settings_for(None, options)
     with workspace.writing(create=data is not None):
         found = workspace.read() if workspace.exists() else None
-        settings = settings_for(found and found.settings, options)
+        settings = settings_for(found.settings if found else None, options)
         before = found or Manifest(data=[paths.absolute(entry) for entry in data or ()], settings=settings)
         manifest = copy.deepcopy(before)
         if data is not None:

@@ -1,7 +1,6 @@
 """Results that save work and can always be made again: merged moments, samples and checkpoints."""
 
 import time
-import zipfile
 
 import numpy as np
 
@@ -21,7 +20,7 @@ class Cached:
         try:
             arrays = unpack(paths.read(self._url))
             return arrays if arrays.pop("key") == self._key else None
-        except (FileNotFoundError, zipfile.BadZipFile, ValueError, KeyError, EOFError):
+        except (FileNotFoundError, ValueError):
             return None
 
     def save(self, arrays: dict[str, Array]) -> None:

@@ -7,11 +7,10 @@ import functools
 import os
 from dataclasses import dataclass
 
-import google_crc32c
 import msgspec
 import numpy as np
 
-from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.arrays import Array, checksum
 from lrpipe.runtime import paths
 
 CHUNK_BYTES = 4 << 20
@@ -19,10 +18,6 @@ CHUNK_BYTES = 4 << 20
 
 class DamagedChunk(Exception):
     """Says which file of a drop is missing or has changed."""
-
-
-def _checksum(content: Array) -> bytes:
-    return int(google_crc32c.value(content)).to_bytes(4, "little")
 
 
 @dataclass(frozen=True)
@@ -65,7 +60,7 @@ class StoredArray:
             if len(chunk) < self.chunk_rows:
                 chunk = np.pad(chunk, ((0, self.chunk_rows - len(chunk)), (0, 0)))
             content = chunk.reshape(-1).view(np.uint8)
-            paths.write(self._chunk_url(index), [content.data, _checksum(content)], to_keep=self.durable)
+            paths.write(self._chunk_url(index), [content.data, checksum(content)], to_keep=self.durable)
 
     def read(self, index: int, afresh: bool = False) -> Array:
         """One chunk, checked. A local file is not checked twice by one process unless it has changed."""
@@ -80,7 +75,7 @@ class StoredArray:
             raise DamagedChunk(f"{paths.shown(url)} is missing") from None
         if len(content) != self.chunk_rows * self.columns * np.dtype(self.dtype).itemsize + 4:
             raise DamagedChunk(f"{paths.shown(url)} has the wrong size")
-        if not checked and _checksum(content[:-4]) != content[-4:].tobytes():
+        if not checked and checksum(content[:-4]) != content[-4:].tobytes():
             raise DamagedChunk(f"{paths.shown(url)} fails its checksum")
         checked[:] = [True]
         return content[:-4].view(self.dtype).reshape(-1, self.columns)[:count]

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -57,9 +56,9 @@ class StoredDrop:
         self.codes.write_metadata()
         paths.write(f"{self.url}/zarr.json", [b'{"zarr_format":3,"node_type":"group"}'])
         arrays = {k: v for group, each in enumerate(moments) for k, v in each.to_arrays(f"{group}.").items()}
-        paths.write(f"{self.url}/moments.npz", [pack(arrays)])
+        paths.write(f"{self.url}/moments.msgpack", [pack(arrays)])
         columns = {"labels": as_json(labels.to_lists()), "magnitudes": as_json(magnitudes)}
-        paths.write(f"{self.url}/columns.npz", [pack(columns)])
+        paths.write(f"{self.url}/columns.msgpack", [pack(columns)])
         if self._durable:
             paths.flush(self.url)
             paths.replace(f"{self.url}/{COMPLETE}", msgspec.json.encode(self.contents))
@@ -68,7 +67,7 @@ class StoredDrop:
     def _intact(self, file: str = "") -> Iterator[None]:
         try:
             yield
-        except (DamagedChunk, FileNotFoundError, zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:
+        except (DamagedChunk, FileNotFoundError, ValueError, KeyError) as error:
             what = f"{paths.shown(self.url)}/{file} is missing or has changed" if file else error
             workspace, name = paths.shown(self.url.rsplit("/", 2)[0]), printable(self.name)
             raise DamagedDrop(
@@ -84,15 +83,15 @@ class StoredDrop:
     def labels(self) -> Labels:
         if not self.layout.code_width:
             return NO_LABELS
-        return Labels.from_lists(from_json(self._arrays("columns.npz")["labels"]))
+        return Labels.from_lists(from_json(self._arrays("columns.msgpack")["labels"]))
 
     def moments(self, groups: Sequence[int] = range(GROUPS)) -> list[Moments]:
-        arrays = self._arrays("moments.npz")
+        arrays = self._arrays("moments.msgpack")
         return [Moments.from_arrays(self.layout, arrays, f"{group}.") for group in groups]
 
     def magnitudes(self) -> dict[str, float]:
         """The mean of log10|x| of each numeric column that has one."""
-        return dict(from_json(self._arrays("columns.npz")["magnitudes"]))
+        return dict(from_json(self._arrays("columns.msgpack")["magnitudes"]))
 
     def chunk(self, index: int, factor: float = 1.0) -> Block:
         with self._intact():
@@ -102,8 +101,8 @@ class StoredDrop:
     def verify(self) -> None:
         import zarr
 
-        self._arrays("moments.npz")
-        self._arrays("columns.npz")
+        self._arrays("moments.msgpack")
+        self._arrays("columns.msgpack")
         for array in (self.values, self.codes) if self.codes.columns else (self.values,):
             with self._intact(f"{array.url.rsplit('/', 1)[1]}/zarr.json"):
                 if zarr.open_array(array.url, mode="r").shape != (array.rows, array.columns):

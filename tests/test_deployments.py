@@ -1,0 +1,97 @@
+"""Against real Prefect servers, runners and workers."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pandas as pd
+import pytest
+from helpers import BIN, ROOT, cli_json, free_port, listening, run, started, table, wait_for, write
+
+from lrpipe.store.workspace import Workspace
+
+
+def live():
+    return Workspace("ws").read().live
+
+
+def test_serve_retrains_on_arrival_and_on_schedule_behind_a_password():
+    write(table(), "data/1.csv"), run(target="y")
+    home, port = Path("home").absolute(), free_port()
+    command = [BIN / "lrpipe", "serve", "ws", "--watch", "--cron", "* * * * *", "--port", port]
+    with started(*command, env={"PREFECT_HOME": str(home)}, stdout=subprocess.PIPE, text=True) as process:
+        assert any("Serving" in line for line in process.stdout)
+        password = home / "lrpipe/password"
+        api = httpx.Client(
+            base_url=f"http://127.0.0.1:{port}/api",
+            auth=tuple(password.read_text().split(":")),
+            trust_env=False,
+            timeout=60,
+        )
+        assert password.stat().st_mode & 0o077 == 0
+        stranger = api.post("/flow_runs/filter", auth=None, headers={"Origin": "http://elsewhere.example"})
+        assert (stranger.status_code, stranger.headers.get("access-control-allow-origin")) == (401, None)
+        assert "<html" in httpx.get(f"http://127.0.0.1:{port}/", follow_redirects=True, trust_env=False).text
+
+        shutil.copy(write(table(seed=1), "staged.csv"), "data/2.csv")
+        wait_for(lambda: live() == 2)
+
+        deployments = {each["id"]: each["name"].rsplit("-", 1)[1] for each in api.post("/deployments/filter").json()}
+        completed = {"flow_runs": {"state": {"type": {"any_": ["COMPLETED"]}}}}
+        wait_for(
+            lambda: len({each["deployment_id"] for each in api.post("/flow_runs/filter", json=completed).json()}) == 2
+        )
+        assert set(deployments.values()) == {"schedule", "arrival"}
+        process.send_signal(signal.SIGTERM)
+        process.wait()
+        assert not listening(port)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    port, home = free_port(), tmp_path_factory.mktemp("prefect")
+    env = {
+        "PREFECT_HOME": str(home),
+        "PREFECT_API_URL": f"http://127.0.0.1:{port}/api",
+        "PREFECT_SERVER_UI_ENABLED": "false",
+    }
+    with started(BIN / "prefect", "server", "start", "--host", "127.0.0.1", "--port", port, env=env):
+        wait_for(lambda: listening(port))
+        yield httpx.Client(base_url=env["PREFECT_API_URL"], trust_env=False, timeout=60), env
+
+
+def test_a_configured_server_sees_tasks_artifacts_states_and_events(server):
+    api, env = server
+    write(table(), "data/1.csv"), Path("data/2.csv").write_text("a,b,g,y\n1,x,east,2\n")
+    result = cli_json("run", "data", "--workspace", "ws", "--target", "y", env=env, status=3)
+    assert api.get(f"/flow_runs/{result['flow_run_id']}").json()["state_name"] == "Quarantined"
+    only = {"flow_runs": {"id": {"any_": [result["flow_run_id"]]}}}
+    expected = {"Ingest and shuffle", "Learning curves", "Train", "Evaluate", "Gate", "Publish"}
+    wait_for(lambda: expected <= {task["name"] for task in api.post("/task_runs/filter", json=only).json()})
+    assert {artifact["type"] for artifact in api.post("/artifacts/filter", json=only).json()} == {"markdown", "table"}
+    named = {"filter": {"event": {"name": ["lrpipe.drop.quarantined"]}}}
+    assert wait_for(lambda: api.post("/events/filter", json=named).json()["events"])[0]["payload"]["drop"] == "2.csv"
+
+
+def test_prefect_yaml_runs_on_a_process_worker_from_the_wheel(server, wheel):
+    api, env = server
+    write(table(), "data/1.csv"), run(target="y"), write(table(seed=1), "data/2.csv")
+    subprocess.run([sys.executable, "-m", "zipfile", "-e", wheel, "installed"], check=True)
+    env = env | {"PYTHONPATH": os.path.abspath("installed"), "LRPIPE_WORKSPACE": os.path.abspath("ws")}
+    env |= {"PREFECT_WORKER_QUERY_SECONDS": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    with started(BIN / "prefect", "worker", "start", "--pool", "lrpipe", "--type", "process", env=env):
+        wait_for(lambda: api.get("/work_pools/lrpipe").is_success)
+        deploy = [BIN / "prefect", "--no-prompt", "deploy", "--all", "--prefect-file", ROOT / "deploy/prefect.yaml"]
+        subprocess.run(deploy, env=os.environ | env, check=True, capture_output=True)
+        event = {"event": "lrpipe.files.arrived", "id": "8f0e2c1a-0000-4000-8000-000000000001"}
+        event["resource"] = {"prefect.resource.id": "uploader", "prefect.resource.name": os.path.abspath("ws")}
+        api.post("/events", json=[event | {"occurred": pd.Timestamp.now("UTC").isoformat()}]).raise_for_status()
+        parameters = {"data": os.path.abspath("data"), "out": os.path.abspath("out.parquet")}
+        score = api.get("/deployments/name/score/batch").json()["id"]
+        api.post(f"/deployments/{score}/create_flow_run", json={"parameters": parameters}).raise_for_status()
+        wait_for(lambda: live() == 2 and Path("out.parquet").exists())
+    assert len(pd.read_parquet("out.parquet")) == 1200

@@ -1,0 +1,60 @@
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import zarr
+from helpers import SOLVERS
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import PolynomialFeatures
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from lrpipe import LinearRegression
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.uniform(0, 1000, (3000, 4))
+Y = 7 + X @ [1, -2, 0.5, 0] + RANDOM.standard_normal(3000)
+W = RANDOM.uniform(0, 2, 3000)
+
+
+def truth(weights=1.0):
+    roots = np.sqrt(weights * np.ones(len(X)))
+    return np.linalg.lstsq(np.c_[np.ones(len(X)), X] * roots[:, None], Y * roots)[0]
+
+
+@parametrize_with_checks([LinearRegression(), LinearRegression(solver="cg", alpha=0.01)])
+def test_scikit_learn_conventions(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        np.asarray,
+        lambda a: pd.DataFrame(a) if a.ndim == 2 else pd.Series(a),
+        lambda a: da.from_array(a, chunks=(700, 3)[: a.ndim]),
+        lambda a: zarr.array(a, chunks=(700, 3)[: a.ndim]),
+    ],
+    ids=["NumPy", "pandas", "Dask", "Zarr"],
+)
+def test_every_solver_takes_every_kind_of_array(wrap, solver, monkeypatch):
+    monkeypatch.setattr("lrpipe.sources.matrix.block_rows", lambda columns: 250)
+    model = LinearRegression(solver=solver).fit(wrap(X), wrap(Y), sample_weight=wrap(W))
+    expected, loose = truth(W), solver in ("sgd", "minibatch")
+    np.testing.assert_allclose(model.coef_, expected[1:], atol=1e-3 if loose else 1e-10)
+    np.testing.assert_allclose(model.predict(wrap(X)), expected[0] + X @ expected[1:], atol=0.2 if loose else 1e-7)
+
+
+def test_partial_fit_is_exact():
+    model = LinearRegression()
+    for start, stop in [(0, 1), (1, 3), (3, 1000), (1000, 3000)]:
+        model.partial_fit(X[start:stop], Y[start:stop], W[start:stop] if start else None)
+    np.testing.assert_allclose([model.intercept_, *model.coef_], truth(np.r_[1, W[1:]]), rtol=1e-8)
+
+
+def test_works_in_a_pipeline_and_a_grid_search():
+    pipeline = make_pipeline(PolynomialFeatures(2), LinearRegression(l1_ratio=0.5))
+    search = GridSearchCV(pipeline, {"linearregression__alpha": [0, 100.0]}, cv=3).fit(X, Y + X[:, 0] ** 2 / 100)
+    assert search.best_params_ == {"linearregression__alpha": 0}
+    assert search.best_score_ > 0.9999
