@@ -13,6 +13,7 @@ from prefect.client.schemas.schedules import CronSchedule
 from prefect.deployments.runner import RunnerDeployment
 from prefect.events import DeploymentEventTrigger, emit_event
 from prefect.runner import Runner
+from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 from tzlocal import get_localzone_name
 
@@ -81,12 +82,14 @@ def _api(url: str, port: int | None, say: Callable[[str], None]) -> Iterator[Non
         server.check_reachable()
         yield
         return
-    secret = server.home() / "password"
+    home = get_current_settings().home / "lrpipe"
+    home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    secret, database = home / "password", home / f"{workspace_key(url)}.db"
     if not secret.exists():
         secret.touch(mode=0o600)
         secret.write_text(f"lrpipe:{secrets.token_urlsafe(18)}")
     with server.running_server(
-        workspace_key(url), _free_port() if port is None else port, secret.read_text().strip(), True
+        database, _free_port() if port is None else port, secret.read_text().strip(), True
     ) as address:
         say(f"Prefect UI: {address}\nIts password is in {secret}")
         yield

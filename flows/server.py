@@ -4,13 +4,13 @@ import contextlib
 import os
 import secrets
 import socket
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import prefect.context
-from filelock import FileLock
 from prefect.settings import get_current_settings
 
 from lrpipe.runtime.errors import InputError, LrpipeError
@@ -20,12 +20,6 @@ HOST = "127.0.0.1"
 
 def configured_api() -> str | None:
     return get_current_settings().api.url
-
-
-def home() -> Path:
-    folder = get_current_settings().home / "lrpipe"
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return folder
 
 
 def check_reachable() -> None:
@@ -54,15 +48,29 @@ def _configure(database: Path, port: int, password: str, full: bool) -> None:
         "SERVER_UI_ENABLED": str(full),
         "SERVER_UI_API_URL": f"{origin}/api",
         "SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
-        "SERVER_UI_STATIC_DIRECTORY": str(home() / "ui"),
+        "SERVER_UI_STATIC_DIRECTORY": str(database.parent / "ui"),
     }
     os.environ.update({f"PREFECT_{name}": value for name, value in settings.items()})
     os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), HOST]))
     prefect.context.refresh_global_settings_context()
 
 
+def _create_tables(database: Path) -> None:
+    """For a database that serves one run: Prefect's migrations would take seconds to reach the same tables."""
+    from prefect.server.database.orm_models import Base
+    from sqlalchemy import create_engine
+    from sqlalchemy.schema import CreateIndex, CreateTable
+
+    with create_engine(f"sqlite:///{database}").begin() as connection:
+        connection.exec_driver_sql("PRAGMA synchronous = OFF")
+        for table in Base.metadata.tables.values():
+            connection.execute(CreateTable(table))
+            for index in (index for index in table.indexes if index.unique):
+                connection.execute(CreateIndex(index, if_not_exists=True))
+
+
 @contextlib.contextmanager
-def running_server(name: str, port: int, password: str, full: bool) -> Iterator[str]:
+def running_server(database: Path, port: int, password: str, full: bool) -> Iterator[str]:
     """Serve on loopback behind `password`. Only a `full` server has the UI, schedules and automations."""
     try:
         listener = socket.create_server((HOST, port))
@@ -72,19 +80,22 @@ def running_server(name: str, port: int, password: str, full: bool) -> Iterator[
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     port = listener.getsockname()[1]
-    _configure(home() / f"{name}.db", port, password, full)
+    _configure(database, port, password, full)
     import uvicorn
     from prefect.server.api.server import create_app
 
-    with FileLock(home() / f"{name}.lock"):  # simultaneous first starts would race on the migration
-        app = create_app(ephemeral=not full, final=True)
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1))
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True, name="Prefect server")
-        thread.start()
-        while not server.started:
-            if not thread.is_alive():
-                raise LrpipeError(f"The Prefect server did not start. Remove {home() / name}.db and try again.")
-            time.sleep(0.01)
+    if not full:
+        _create_tables(database)
+    # Background services belong to the lifespan. One run needs none, and they take a second to start.
+    app = create_app(ephemeral=not full, final=True)
+    config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="on" if full else "off")
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True, name="Prefect server")
+    thread.start()
+    while not server.started:
+        if not thread.is_alive():
+            raise LrpipeError(f"The Prefect server did not start. Remove {database} and try again.")
+        time.sleep(0.01)
     try:
         yield f"http://{HOST}:{port}"
     finally:
@@ -102,11 +113,14 @@ def drain() -> None:
 
 @contextlib.contextmanager
 def prefect_api() -> Iterator[None]:
-    """The configured server, or else an embedded one."""
+    """The configured server, or else an embedded one that keeps no history."""
     with contextlib.ExitStack() as stack:
         if configured_api():
             check_reachable()
             stack.callback(drain)
         else:
-            stack.enter_context(running_server("runs", 0, f"lrpipe:{secrets.token_urlsafe()}", full=False))
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="lrpipe-", ignore_cleanup_errors=True))
+            stack.enter_context(
+                running_server(Path(folder, "prefect.db"), 0, f"lrpipe:{secrets.token_urlsafe()}", full=False)
+            )
         yield

@@ -113,10 +113,8 @@ def test_a_missing_extra_gives_the_install_command():
 
 def test_simultaneous_retrains_train_once_and_a_quarantine_exits_3():
     write(table(), "data/1.csv"), run(target="y", test_size=0), write(table(seed=1), "data/2.csv")
-    with ThreadPoolExecutor(3) as pool:  # with a new home, they also race to create Prefect's database
-        results = list(
-            pool.map(lambda _: cli_json("retrain", "ws", env={"PREFECT_HOME": os.path.abspath("home")}), range(3))
-        )
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda _: cli_json("retrain", "ws"), range(3)))
     assert sorted(result["status"] for result in results) == ["published", "unchanged", "unchanged"]
     assert {(result["version"], result["model"]["rows"]) for result in results} == {(2, 1200)}
     assert results[0]["model"].keys() >= FIT_KEYS

@@ -71,8 +71,7 @@ def cluster(store):
 
 
 def upload(store, frame, name):
-    store.fs.pipe(f"bucket/{name}", frame.to_parquet(row_group_size=200_000))
-    write(frame, name)
+    store.fs.put_file(write(frame, name), f"bucket/{name}")
 
 
 def same_bits(a, b):

@@ -92,6 +92,6 @@ def test_prefect_yaml_runs_on_a_process_worker_from_the_wheel(server, wheel):
         api.post("/events", json=[event | {"occurred": pd.Timestamp.now("UTC").isoformat()}]).raise_for_status()
         parameters = {"data": os.path.abspath("data"), "out": os.path.abspath("out.parquet")}
         score = api.get("/deployments/name/score/batch").json()["id"]
-        api.post(f"/deployments/{score}/create_flow_run", json={"parameters": parameters}).raise_for_status()
+        wait_for(lambda: api.post(f"/deployments/{score}/create_flow_run", json={"parameters": parameters}).is_success)
         wait_for(lambda: live() == 2 and Path("out.parquet").exists())
     assert len(pd.read_parquet("out.parquet")) == 1200

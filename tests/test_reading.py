@@ -225,7 +225,7 @@ def test_dates(layout):
     assert lrpipe.fit(path, target="y").fitted.design.left_out == {"t": "dates"}
     by_hand = {
         "h": TIMES.hour,
-        "d": TIMES.weekday,
+        "d": TIMES.day_of_week,
         "m": TIMES.month,
         "e": (TIMES - pd.Timestamp("2024")).total_seconds() / 3600,
     }

@@ -7,7 +7,7 @@ import click
 
 from lrpipe.runtime import paths
 from lrpipe.runtime.errors import counted, printable
-from lrpipe.runtime.settings import given_options
+from lrpipe.runtime.settings import given_options, make_settings
 
 from .options import TRAINING, as_json, config, example, print_json, settings_options
 
@@ -62,7 +62,12 @@ def run(data: tuple[str, ...], workspace: str, as_json: bool, **options: Any) ->
     without --target or --formula change the remembered ones.
     """
     entries = [paths.absolute(entry) for entry in data]
-    return _start("train", as_json, data=entries, workspace=paths.absolute(workspace), **given_options(options))
+    if "target" in (given := given_options(options)) or "formula" in given:
+        make_settings(given)  # so that a slip is reported before Prefect starts, as is a wrong path
+    from lrpipe.sources.files import find_files
+
+    find_files(entries)
+    return _start("train", as_json, data=entries, workspace=paths.absolute(workspace), **given)
 
 
 @click.command(epilog=example("lrpipe retrain ws"))

@@ -24,6 +24,11 @@ class Labels:
     def __init__(self, lists: Sequence[pl.Series] = ()) -> None:
         self.lists = tuple(lists)
         self.sizes = [len(labels) for labels in self.lists]
+        if max(self.sizes, default=0) > limits.LEVELS:
+            raise InputError(
+                f"A categorical column has over {limits.LEVELS:,} levels, which is the limit. "
+                "It is probably an identifier: leave it out."
+            )
         self._maps: weakref.WeakKeyDictionary[Labels, list[Array]] = weakref.WeakKeyDictionary()
 
     @classmethod
@@ -43,11 +48,6 @@ class Labels:
             return distinct[0]
         columns = [factorise(pl.concat(lists)) for lists in zip(*(each.lists for each in distinct))]
         union = cls([labels for _, labels in columns])
-        if max(union.sizes) > limits.LEVELS:
-            raise InputError(
-                f"A categorical column has over {limits.LEVELS:,} levels, which is the limit. "
-                "It is probably an identifier: leave it out."
-            )
         starts = np.cumsum([[0] * len(columns), *(each.sizes for each in distinct)], axis=0)
         for each, start, stop in zip(distinct, starts, starts[1:]):
             each._maps[union] = [codes[a:b].copy() for (codes, _), a, b in zip(columns, start, stop)]

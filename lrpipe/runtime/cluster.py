@@ -1,13 +1,13 @@
 """The engine on a Dask distributed cluster."""
 
 import contextlib
-import importlib.metadata
+import importlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from lrpipe.runtime import paths
-from lrpipe.runtime.engine import Engine, run_task, single_threaded_blas
+from lrpipe.runtime.engine import Engine, single_threaded_blas
 from lrpipe.runtime.errors import InputError, StorageError, require
 from lrpipe.runtime.settings import Settings
 
@@ -59,6 +59,9 @@ class ClusterEngine(Engine):
             return items
         return list(self._client.map(load, list(items), pure=False))
 
+    def _runner(self) -> Callable[[Any, Any], Any]:
+        return _run_on_worker
+
     def _argument(self, item: object) -> object:
         from dask.task_spec import TaskRef
 
@@ -67,9 +70,6 @@ class ClusterEngine(Engine):
     def _compute(self, graph: dict[Any, Any], key: Any) -> Any:
         from distributed import KilledWorker
 
-        for node in graph.values():
-            if getattr(node, "func", None) is run_task:
-                node.func = _run_on_worker
         try:
             return self._client.get(graph, key)
         except KilledWorker as error:

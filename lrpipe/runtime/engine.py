@@ -6,6 +6,7 @@ same bits wherever they run.
 
 import contextlib
 import contextvars
+import operator
 import os
 import secrets
 import sys
@@ -61,21 +62,23 @@ class Engine:
         """Merge `function` of every item, neighbours first. There must be at least one item."""
         if len(items) == 1 and self.local:
             return function(items[0])
-        from dask.task_spec import DataNode, List, Task, TaskRef
+        from dask.task_spec import List, Task, TaskRef
 
         name = secrets.token_hex(6)
-        shared = f"function-{name}"
-        graph: dict[Any, Any] = {shared: DataNode(shared, function)}
+        graph: dict[Any, Any] = {}
         level: list[Any] = [(f"chunk-{name}", i) for i in range(len(items))]
         for key, item in zip(level, items):
-            graph[key] = Task(key, run_task, TaskRef(shared), self._argument(item))
+            graph[key] = Task(key, self._runner(), function, self._argument(item))
         while len(level) > 1:
             groups = [level[i : i + FAN_IN] for i in range(0, len(level), FAN_IN)]
             level = [(f"merge-{name}", len(graph) + i) for i in range(len(groups))]
             for key, group in zip(level, groups):
-                graph[key] = Task(key, run_task, merge, List(*map(TaskRef, group)))
+                graph[key] = Task(key, self._runner(), merge, List(*map(TaskRef, group)))
         result: R = self._compute(graph, level[0])
         return result
+
+    def _runner(self) -> Callable[[Any, Any], Any]:
+        return operator.call
 
     def _argument(self, item: object) -> object:
         from dask.task_spec import DataNode
@@ -122,10 +125,6 @@ def read_ahead(function: Callable[[T], R], items: Iterable[T], depth: int) -> It
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
-
-
-def run_task(function: Callable[[T], R], item: T) -> R:
-    return function(item)
 
 
 def single_threaded_blas() -> Any:

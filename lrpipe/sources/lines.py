@@ -224,7 +224,9 @@ def _sheet_as_csv(file: File, sheet: str | None) -> bytes:
             book = CalamineWorkbook.from_filelike(stream)
             if sheet is not None and sheet not in book.sheet_names:
                 raise InputError(f"{file.shown} has no sheet {quoted(sheet)}. {suggestion(sheet, book.sheet_names)}")
-            rows = book.get_sheet_by_name(sheet or book.sheet_names[0]).to_python(skip_empty_area=False)
+            rows = book.get_sheet_by_name(sheet or book.sheet_names[0], load_merged_cells=False).to_python(
+                skip_empty_area=False
+            )
         except CalamineError as error:
             raise InputError(f"{file.shown} is not a readable workbook ({error}). Save it again.") from None
     out = io.StringIO()

@@ -39,12 +39,12 @@ def parse_times(cells: pl.Series, order: str | None) -> pl.Series:
     order = order or order_evidence(cells)
     if order is None and (unclear := ~year_first & (a != b)).any():
         raise Ambiguous(unclear.arg_true()[0], "may have the day or the month first. Pass --date-order dmy or mdy")
-    month_first = ~year_first & (a.is_null() | (b.is_not_null() & (order == "mdy")))
+    month_first = ~year_first & (a.is_null() | b.is_not_null() if order == "mdy" else a.is_null())
     named = parts["a"].zip_with(month_first, parts["b"])
     numbers = {name: i for i, name in enumerate(_NAMES, 1)}
     month = named.str.head(3).str.to_lowercase().replace_strict(numbers, default=named.cast(pl.Int32, strict=False))
     year, day = a.zip_with(year_first, c), c.zip_with(year_first, b.zip_with(month_first, a))
-    year = year + (year < 69) * 2000 + year.is_between(69, 99) * 1900
+    year = year + (year < 69).cast(pl.Int32) * 100 + (year < 100).cast(pl.Int32) * 1900
     date = year.cast(pl.String) + "-" + month.cast(pl.String) + "-" + day.cast(pl.String)
     return date.str.to_datetime("%Y-%m-%d", time_unit="us", strict=False) + _since_midnight(parts)
 

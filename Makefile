@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: install demo test lint test-installs test-crashes bench constraints
+
+install: $(VENV)/.installed
+
+demo: install
+	$(BIN)/lrpipe demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest --quiet --numprocesses 2
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+# Installs a wheel and a git URL into new environments, for each Python in PYTHONS, and runs the demo there.
+test-installs: $(VENV)/.dev
+	LRPIPE_PYTHONS="$(or $(PYTHONS),$(PYTHON))" $(BIN)/pytest --quiet --numprocesses 2 tests/test_installs.py
+
+test-crashes: $(VENV)/.dev
+	LRPIPE_CRASHES=50 $(BIN)/pytest --quiet --numprocesses 2 tests/test_crashes.py
+
+# JOBS names some of the benchmarks; by default all run.
+bench: $(VENV)/.dev .venv-peers/.installed
+	$(BIN)/python -m compileall -q lrpipe flows benchmarks
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/run.py $(JOBS)
+
+constraints: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet --output-file constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[demo]"
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[dev]"
+	touch $@ $(VENV)/.installed
+
+.venv-peers/.installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --requirement benchmarks/peers.txt
+	touch $@
