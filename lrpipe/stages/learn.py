@@ -28,7 +28,7 @@ class Trained:
     folds: list[Moments]
 
 
-def _training(update: Update, share: float = 1.0) -> Training:
+def training_of(update: Update, share: float = 1.0) -> Training:
     pool, live = update.pool, update.comparable
     folds = update.totals.groups[:FOLDS]
     if share < 1:
@@ -48,7 +48,7 @@ def draw_curves(update: Update) -> Curve | None:
     if earlier and earlier.rows / 2 < update.pool.training_rows < earlier.rows * 2:
         return earlier
     with progress.timed(update.seconds, "curves"):
-        settings, training = update.settings, _training(update)
+        settings, training = update.settings, training_of(update)
         problem = training.problem(settings)
         choose_solver(problem, settings, True)
         alpha = choose_penalty(problem, training.folds, settings)[0] if settings.alpha == "auto" else settings.alpha
@@ -60,7 +60,7 @@ def train_model(update: Update, curve: Curve | None) -> Trained:
     if most == "auto":
         most = curve.enough_rows if curve and curve.enough_rows != curve.sizes[-1] else None
     with progress.timed(update.seconds, "train"):
-        training = _training(update, update.pool.share_of(most) if most and most < update.pool.training_rows else 1.0)
+        training = training_of(update, update.pool.share_of(most) if most and most < update.pool.training_rows else 1.0)
         return Trained(train(training, update.settings), list(training.folds))
 
 

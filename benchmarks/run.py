@@ -1,0 +1,241 @@
+"""Prints the table of docs/benchmarks.md: `python run.py [JOB...]`. It needs about 45 GB of disk and 20 GB of memory.
+
+The generated data is deleted at the end, unless LRPIPE_BENCH_FOLDER names a folder to keep it in.
+"""
+
+import os
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from measure import SCRATCH, WORK, alone, compare, dataset, lrpipe, ours, peer, row
+
+Y = ("--target", "y")
+
+
+def twenty_million():
+    return f"{dataset('100M')}/[01].parquet"
+
+
+def first_run(data, *options, workspace="ws", repeats=1):
+    def clear():
+        shutil.rmtree(WORK / workspace, ignore_errors=True)
+
+    return lrpipe("run", data, "--workspace", workspace, *options, repeats=repeats, before=clear)
+
+
+def staged(result, *names):
+    return replace(
+        result, seconds=sum(seconds for name, seconds in result.stages.items() if name in names or not names)
+    )
+
+
+def exact():
+    data = dataset("100M")
+    job, mine = "`fit`, 100M × 20", lrpipe("fit", data, *Y)
+    compare(job, mine, "pyarrow + NumPy Gram loop", peer("gram_loop", data, repeats=2), "2×, under 1 GB")
+    compare(job, mine, "The same loop on a thread pool", peer("threaded_gram_loop", data, repeats=2))
+    compare(job, mine, "DuckDB sums", peer("duckdb_sums", data), "4×")
+
+
+def frameworks():
+    data = dataset("100M")
+    job, mine = "`fit`, 100M × 20", lrpipe("fit", data, *Y)
+    compare(job, mine, "Spark `normal`", peer("spark", data), "30×")
+    compare(job, mine, "dask-ml L-BFGS", peer("dask_ml", data), "20×", 1e-3)
+
+
+def categories():
+    data = dataset("558 levels")
+    mine = lrpipe("fit", data, *Y)
+    compare("`fit`, 20M rows, 558 levels", mine, "glum", peer("glum_categories", data), "8×, under 1 GB", 1e-3)
+
+
+def many_features():
+    data = dataset("1000 features")
+    compare(
+        "`fit`, 1M × 1,000", lrpipe("fit", data, *Y), "BLAS `syrk` + reading", peer("syrk_and_reading", data), "0.67×"
+    )
+
+
+def text():
+    data = dataset("2GB csv")
+    compare(
+        "`fit`, 2 GB of CSV",
+        lrpipe("fit", data, *Y),
+        "Polars, parsing only",
+        peer("polars_parse", data),
+        "0.67×, under 1 GB",
+    )
+
+
+def estimator():
+    data = f"{dataset('100M')}/0.parquet"
+    mine = ours("estimator", data)
+    for library, name in {"sklearn": "scikit-learn Ridge", "glum": "glum"}.items():
+        compare("Estimator, 5M × 20 in memory", mine, name, peer("in_memory", data, library), "3×")
+
+
+def shuffle():
+    data = twenty_million()
+    theirs = peer("duckdb_shuffle", data, WORK / "shuffled.parquet")
+    compare("Ingest + shuffle, 20M × 20", ours("shuffle", data, WORK), "DuckDB `ORDER BY random()`", theirs, "4×")
+
+
+def curves():
+    first_run(data := dataset("4M"), *Y, "--test-size", 0)
+    compare("Learning curves, 4M × 20", ours("curves", "ws"), "scikit-learn", peer("learning_curve", data), "40×", 1e-4)
+
+
+def predict():
+    lrpipe("fit", data := twenty_million(), *Y, "--out", "model.json", repeats=1)
+    mine = lrpipe("predict", "model.json", data, "--out", "ours.parquet")
+    theirs = peer("polars_predict", data, "model.json", "theirs.parquet", repeats=3)
+    mine.output, theirs.output = (ours("some_predictions", name).output for name in ("ours.parquet", "theirs.parquet"))
+    compare("`predict` to Parquet, 20M × 20", mine, "Polars expression", theirs, "0.67×")
+
+
+def gradient():
+    first_run(twenty_million(), *Y, "--test-size", 0)
+    stored, epoch = dataset("20M zarr"), ours("sgd_epoch", "ws")
+    compare(
+        "Batch gradient, 20M × 20", ours("gradient", "ws"), "Dask array expression", peer("dask_gradient", stored), "5×"
+    )
+    compare("SGD epoch, 20M × 20", epoch, "scikit-learn `partial_fit`", peer("partial_fit_epoch", stored), "3×", 0.3)
+    compare("SGD epoch, 20M × 20", epoch, "Vowpal Wabbit", peer("vowpal_wabbit_epoch", dataset("1M"), WORK), "20×")
+
+
+def online():
+    rows = f"{dataset('1M csv')}/0.csv"
+    mine = lrpipe("online", "state.json", *Y, stdin=rows, before=lambda: (WORK / "state.json").unlink(True))
+    compare("`online`, 1M × 20 piped", mine, "River, with its scaler", peer("river_stream", stdin=rows), "5×")
+    compare(
+        "`learn_one`, 100,000 calls",
+        ours("learn_one", dataset("1M")),
+        "River, bare",
+        peer("river_learn_one", dataset("1M")),
+        "1×",
+    )
+
+
+def wide():
+    data = dataset("220,000 levels")
+    mine = lrpipe("fit", data, *Y, "--categorical", "c0,c1", "--alpha", 1e-7, "--no-standardize", repeats=2)
+    mine.output = {"answer": [*mine.answer[:8], mine.output["rmse"]]}
+    compare(
+        "Ridge, 10M rows, 220,000 levels",
+        mine,
+        "scikit-learn `sparse_cg`",
+        peer("sparse_cg", data, 1e-7),
+        "5×, under 1 GB",
+        1e-5,
+    )
+
+
+def lasso():
+    data = dataset("100 features")
+    compare("Lasso path, 5 folds, 5M × 100", ours("lasso_path", data), "`LassoCV`", peer("lasso_cv", data), "10×", 1e-2)
+
+
+def clustered():
+    options = (dataset("roles"), *Y, "--exclude", "w,site")
+    compare(
+        "Clustered errors, 20M × 20",
+        lrpipe("fit", *options, "--cluster", "site"),
+        "The plain fit",
+        lrpipe("fit", *options),
+        "0.33×",
+    )
+
+
+def _added(source):
+    """A first run on a dataset, and the retrain after one more drop of 1M rows."""
+    shutil.rmtree(WORK / "drops", ignore_errors=True)
+    shutil.copytree(dataset(source), WORK / "drops", copy_function=os.link)
+    first = first_run("drops", *Y, "--memory", "768MB")
+    os.link(f"{dataset('1M')}/0.parquet", WORK / "drops/new.parquet")
+    return first, lrpipe("retrain", "ws", repeats=1)
+
+
+def retrain():
+    (first, added), (small, ten), (_, thousand) = _added("100M"), _added("10 drops"), _added("1000 drops")
+    alone("`run --memory 768MB`, 100M × 20", first, "Under 768 MB")
+    alone("`run --memory 768MB`, 10M × 20", small, "Time linear, memory flat")
+    alone("Its report", staged(first, "report"), "1.5 s")
+    first.output["model"] = ten.output["model"] = {}
+    compare("1M more rows on 100M, stage time", staged(added), "The first run", staged(first), "20×")
+    modelling = ("ingest", "shuffle", "curves", "train", "evaluate")
+    compare("The same, without the report", staged(added, *modelling), "The first run", staged(first, *modelling))
+    compare("1M more rows on 1,000 drops", staged(thousand), "On 10 drops", staged(ten), "0.5×")
+
+
+def workers():
+    data = dataset("1000 features")
+    compare(
+        "Two workers, 1M × 1,000", ours("on_workers", data, 2), "One worker", ours("on_workers", data, 1), "1.7×", 0
+    )
+
+
+def small():
+    data = dataset("50 rows")
+    alone("`--help`", lrpipe("--help", repeats=5), "0.3 s")
+    alone("`fit`, 50 rows", lrpipe("fit", data, *Y, repeats=5), "1.2 s")
+    alone(
+        "The same, first call", lrpipe("fit", data, *Y, repeats=1, env={"NUMBA_CACHE_DIR": str(WORK / "none")}), "5 s"
+    )
+    whole = first_run(data, *Y, repeats=3)
+    alone("`run`, 50 rows", whole)
+    alone("Of that, the embedded Prefect server and flow", ours("prefect_overhead"), "4 s")
+
+
+def _evict(folder):
+    for path in Path(folder).iterdir():
+        with open(path) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def shapes():
+    """Inputs that nothing was tuned to, through each interface."""
+    interactions = ("--formula", "y ~ x0 * x1 + x2 * c3 + I(x3 ** 2) + c2 * c3")
+    cases = {
+        name: (dataset(name), Y) for name in ("3 features", "100 features", "float64", "2000 files", "one row group")
+    }
+    looped = set(cases)
+    cases |= {name: (dataset(name), Y) for name in ("1000 features", "gaps", "558 levels", "2GB csv")}
+    cases |= {
+        "interactions": (dataset("558 levels"), interactions),
+        "weights": (dataset("roles"), (*Y, "--weights", "w")),
+    }
+    row("Shape", "`fit`", "Gram loop", "`run`", "`predict`", "`evaluate`"), row(*["---"] * 6)
+    for name, (data, options) in cases.items():
+        fitted = lrpipe("fit", data, *options, "--out", "model.json", repeats=2)
+        results = [fitted, peer("gram_loop", data) if name in looped else None, first_run(data, *options)]
+        results += [
+            lrpipe(*command, repeats=1)
+            for command in (("predict", "model.json", data, "--out", "out.parquet"), ("evaluate", "model.json", data))
+        ]
+        row(name, *(f"{each.seconds:.1f} s, {each.megabytes:.0f} MB" if each else "" for each in results))
+    data = dataset("one row group")
+    cold = [
+        lrpipe("fit", data, *Y, repeats=1, before=lambda: _evict(data)),
+        peer("gram_loop", data, before=lambda: _evict(data)),
+    ]
+    row("The same from a cold cache", *(f"{each.seconds:.1f} s" for each in cold), "", "", "")
+    row(
+        "`lrpipe.fit` on a Polars table, float64", f"{ours('from_polars', dataset('float64')).seconds:.1f} s", *[""] * 4
+    )
+
+
+JOBS = [exact, frameworks, categories, many_features, text, estimator, shuffle, curves, predict, gradient]
+JOBS += [online, wide, lasso, clustered, retrain, workers, small, shapes]
+
+if __name__ == "__main__":
+    row("Job", "lrpipe", "Beside", "Its time", "Ratio", "Target"), row(*["---"] * 6)
+    try:
+        for job in [{job.__name__: job for job in JOBS}[name] for name in sys.argv[1:]] or JOBS:
+            WORK.mkdir(parents=True, exist_ok=True)
+            job()
+            shutil.rmtree(WORK)
+    finally:
+        shutil.rmtree(WORK if "LRPIPE_BENCH_FOLDER" in os.environ else SCRATCH, ignore_errors=True)
