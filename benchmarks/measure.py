@@ -26,7 +26,7 @@ class Result:
     def answer(self):
         """Slopes from `--json`, or whatever the contender calls its answer."""
         coefficients = self.output.get("model", self.output).get("coefficients")
-        return list(coefficients.values())[1:] if coefficients else self.output.get("answer")
+        return list(coefficients.values())[1:] if coefficients else self.output.get("answer") or None
 
     @property
     def stages(self):

@@ -93,7 +93,7 @@ def learn_one(data):
     X, y = (array[:100_000] for array in arrays(data))
     model = lrpipe.OnlineRegressor()
     pairs = [({f"x{j}": value for j, value in enumerate(row)}, target) for row, target in zip(X.tolist(), y.tolist())]
-    return timed(lambda: [model.learn_one(x, target) for x, target in pairs][0])
+    return timed(lambda: any(model.learn_one(x, target) for x, target in pairs))
 
 
 def on_workers(data, workers):

@@ -210,7 +210,7 @@ def river_learn_one(data):
     X, y = (array[:100_000] for array in arrays(data))
     examples = [{f"x{j}": value for j, value in enumerate(row)} for row in ((X - X.mean(0)) / X.std(0)).tolist()]
     model, pairs = linear_model.LinearRegression(), list(zip(examples, y.tolist()))
-    return timed(lambda: [model.learn_one(x, target) for x, target in pairs][0])
+    return timed(lambda: any(model.learn_one(x, target) for x, target in pairs))
 
 
 def sparse_cg(data, alpha):

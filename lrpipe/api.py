@@ -113,7 +113,7 @@ class Model:
         self._remark(remarks)
         return {
             "rows": remarks.rows,
-            "unseen_level_rows": remarks.unseen_rows,
+            "unseen_level_rows": remarks.tally.unseen,
             "far_outside_rows": remarks.far_rows,
             "rows_without_prediction": remarks.tally.dropped.total(),
             "target": self.fitted.design.target.name,
@@ -128,6 +128,8 @@ class Model:
         write_bad_rows(tally, paths.absolute(BAD_ROWS_NAME))
         if design.where:
             progress.note(f"The model's own --where applies: {design.where.name}")
+        if tally.unseen:
+            progress.note(f"{counted(tally.unseen, 'row')} had a level not seen in training, and got its mean effect.")
         if design.weights:
             progress.note(f"Rows are weighted by {design.weights.name}, in files that have it.")
         if design.transformed:

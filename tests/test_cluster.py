@@ -64,10 +64,15 @@ def worker(address, **options):
 @pytest.fixture(scope="module")
 def cluster(store):
     address = f"tcp://127.0.0.1:{(port := free_port())}"
-    with started(BIN / "dask", "scheduler", "--port", port, *LOOPBACK), worker(address), worker(address):
-        with distributed.Client(address, set_as_default=False, timeout=60) as client:
-            client.wait_for_workers(2)
-            yield client
+    scheduler = started(BIN / "dask", "scheduler", "--port", port, *LOOPBACK)
+    with (
+        scheduler,
+        worker(address),
+        worker(address),
+        distributed.Client(address, set_as_default=False, timeout=60) as client,
+    ):
+        client.wait_for_workers(2)
+        yield client
 
 
 def upload(store, frame, name):

@@ -31,7 +31,7 @@ def test_columns_of_very_different_scale(solver):
 def test_a_line_in_millisecond_timestamps(solver):
     x = 1_700_000_000_000 + np.arange(0, 20_000, 4)
     frame = pd.DataFrame({"x": x, "y": 7 + 0.5 * (x - x[0])})
-    model = lrpipe.fit(frame, target="y", solver=solver)
+    model = lrpipe.fit(frame, target="y", solver=solver, out="model.json")
     assert model.coefficients["x"] == pytest.approx(0.5, rel=1e-6)
     np.testing.assert_allclose(model.predict(frame), frame.y, atol=1e-2 if solver in ("sgd", "minibatch") else 1e-8)
 

@@ -143,3 +143,10 @@ def test_a_slow_pipe_gets_each_answer_and_the_state_is_saved(stop):
     model = lrpipe.OnlineRegressor()
     np.testing.assert_allclose(answers, learn(model, frame) + frame.y, atol=1e-12)
     assert_same(lrpipe.load("state.json"), model)
+
+
+def test_a_trained_models_filter_decides_what_is_learned():
+    learner = Learner.starting_from(lrpipe.fit(table(), target="y", where="g != 'east'").fitted, None)
+    before, frame = learner.rows, table(seed=1)
+    assert not np.isnan(stream(frame.to_csv(index=False), learner)).any()
+    assert learner.rows - before == (frame.g != "east").sum()

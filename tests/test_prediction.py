@@ -171,3 +171,26 @@ def test_evaluate_matches_the_definitions():
     errors, scores = frame.y - model.predict(frame), model.evaluate(frame)
     expected = (600, np.sqrt(np.mean(errors**2)), errors.abs().mean(), 1 - np.mean(errors**2) / frame.y.var(ddof=0))
     assert (scores.rows, scores.rmse, scores.mae, scores.r2) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("formula", ["y ~ g + g:b", "y ~ g * b"])
+def test_a_first_gap_in_an_interaction_gets_the_training_mean(formula):
+    frame = table()
+    model, levels = lrpipe.fit(frame, formula=formula), pd.DataFrame({"g": ["east", "south"]})
+    expected = model.predict(levels.assign(b=frame.b.mean()))
+    np.testing.assert_allclose(
+        [model.predict(levels.assign(b=np.nan)), in_duckdb(model, levels.assign(b=np.nan))], [expected] * 2
+    )
+
+
+def test_a_level_that_the_filter_removed_is_unseen(caplog):
+    frame = table()
+    model = lrpipe.fit(frame, target="y", features="g", where="g != 'east'")
+    assert model.predict({"g": "east"}) == pytest.approx(frame.query("g != 'east'").y.mean())
+    model.evaluate(frame.replace("north", "North"))
+    assert "rows had a level not seen in training" in caplog.text
+
+
+def test_pandas_categories_are_levels():
+    frame = table().assign(k=pd.Categorical([1, 2, 3] * 200), band=lambda f: pd.cut(f.b, [0, 500, 1000]))
+    assert {"k[T.2]", "band[T.(500, 1000]]"} <= set(lrpipe.fit(frame, target="y").coefficients)

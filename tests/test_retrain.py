@@ -283,3 +283,70 @@ def test_a_newer_format_is_refused(file):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2, "settings": "changed"}))
     with pytest.raises(lrpipe.InputError, match="format version 2.*Upgrade lrpipe"):
         lrpipe.load(Path("new", file.split("/")[0]))
+
+
+def test_new_options_let_no_quarantined_drop_in_and_keep_the_columns():
+    first = start()
+    write(table(seed=2).eval("y = -y"), "data/2.csv"), write(table(seed=3).drop(columns="a"), "data/00.csv"), retrain()
+    shutil.copy("data/1.csv", "good.csv"), write(table(seed=1).eval("y = y * 100"), "data/1.csv"), retrain()
+    with pytest.raises(lrpipe.InputError, match="no longer has the files: 1.csv"):
+        run(seed=1)
+    shutil.copy("good.csv", "data/1.csv")
+    for options in ({"seed": 1}, {"where": "a > -100"}):
+        assert_same(run(**options), first)
+    assert retrain(accept="2.csv")["model"]["rows"] == 1800
+
+
+def test_a_renamed_file_that_then_grows_counts_once():
+    start(1)
+    os.rename("data/0.csv", "data/renamed.csv")
+    assert retrain()["drops"]["skipped"] == ["renamed.csv"]
+    write(pd.concat([table(), table(10, 1)]), "data/renamed.csv")
+    assert retrain()["model"]["rows"] == 610
+
+
+def test_drops_are_still_checked_after_a_rollback_across_a_change_of_design():
+    start(), run(features="a,b"), admin.rollback(Workspace("ws"), 1)
+    write(table(seed=2).eval("y = -y"), "data/2.csv")
+    assert retrain()["drops"]["quarantined"] == ["2.csv"]
+
+
+def test_a_drop_too_wide_for_the_settings_does_not_block_the_others():
+    start(errors="robust")
+    (
+        write(table(3000, 2).assign(g=[f"g{i % 1700}" for i in range(3000)]), "data/2.csv"),
+        write(table(seed=3), "data/3.csv"),
+    )
+    assert retrain()["drops"]["added"] == ["3.csv"]
+    assert len(retrain(accept="2.csv", memory="4GB")["model"]["coefficients"]) > 1700
+
+
+def test_forget_takes_a_file_that_no_run_got_through():
+    first = start(window=1)
+    write(table(3, 2), "data/2.csv")
+    with pytest.raises(lrpipe.InputError, match="3 rows to learn from"):
+        retrain()
+    assert_same(retrain(forget="data/2.csv"), first)
+
+
+def test_forgetting_a_quarantined_rewrite_keeps_the_good_rows():
+    first = start()
+    write(table(seed=1).eval("y = y * 100"), "data/1.csv"), retrain()
+    assert_same(retrain(forget="1.csv"), first)
+    assert retrain(forget="1.csv")["model"]["rows"] == 600
+
+
+def test_forget_reaches_a_model_that_was_rolled_back_to():
+    start(window=2), write(table(seed=2), "data/2.csv"), retrain(), admin.rollback(Workspace("ws"), 1)
+    assert_same(retrain(forget="0.csv"), fit(table(seed=1), table(seed=2)))
+
+
+def test_a_lost_model_is_made_again_from_the_stored_rows():
+    first = start()
+    os.remove("ws/versions/1/model.json"), shutil.rmtree("data")
+    assert_same(retrain(), first)
+
+
+def test_a_drop_without_targets_is_counted():
+    write(table(seed=5).assign(y=np.nan), "data/5.csv")
+    assert start()["model"]["rows_dropped"] == 600

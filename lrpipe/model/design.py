@@ -11,6 +11,7 @@ from lrpipe.model.expression import Expr
 from lrpipe.numerics.block import Layout
 
 JOINER = "\x1f"  # between the levels in the label of an interaction
+ABSENT = "missing"  # the last part of a label, for rows that lack the number that multiplies it
 
 
 class Variable(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from lrpipe.model.batch import BadRow, Batch, Levels
-from lrpipe.model.design import JOINER, Design, FactorTerm, Variable
+from lrpipe.model.design import ABSENT, JOINER, Design, FactorTerm, Variable
 from lrpipe.model.expression import evaluate
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.block import Block
@@ -29,6 +29,7 @@ class Tally:
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
     missing: Counter[str] = field(default_factory=Counter)  # missing or undefined values, by variable
     bad_rows: list[BadRow] = field(default_factory=list)
+    unseen: int = 0  # rows with a level that the model in use has not seen
 
     @classmethod
     def sum(cls, many: Iterable["Tally"]) -> "Tally":
@@ -36,6 +37,7 @@ class Tally:
         for each in many:
             total.dropped.update(each.dropped)
             total.missing.update(each.missing)
+            total.unseen += each.unseen
             total.keep_bad(each.bad_rows)
         return total
 
@@ -89,7 +91,7 @@ class Encoder:
             absent = self._gaps[":".join(v.name for v in numeric)] = np.isnan(scale)
             columns.append(np.where(absent, 1.0, scale))
             self._named.append(Variable(factor.name, numeric[0].expr))
-            parts.append(Levels(absent.astype(np.int32), pl.Series(["", "missing"])))
+            parts.append(Levels(absent.astype(np.int32), pl.Series(["", ABSENT])))
         return functools.reduce(_cross, parts)
 
     def usable(self, tally: Tally) -> Array | None:
@@ -115,12 +117,17 @@ class Encoder:
             keep &= ~incomplete
         return None if keep.all() else np.flatnonzero(keep)
 
+    def filtered(self) -> Array:
+        """Which rows the design's filter leaves out."""
+        where = self._design.where
+        return np.equal(np.nan_to_num(self._number(where)), 0) if where else np.zeros(self._batch.rows, bool)
+
     def _reasons(self) -> Iterable[tuple[str, Array]]:
         design, block = self._design, self.block
         if self._batch.bad:
             yield BAD, np.isin(np.arange(len(block)), list(self._batch.bad))
         if design.where:
-            yield FILTERED, np.nan_to_num(self._number(design.where)) == 0
+            yield FILTERED, self.filtered()
         if block.extremes[2, len(design.numbers)]:
             yield NO_TARGET, np.isnan(block.target)
         if design.weights:

@@ -104,6 +104,14 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def std_errors(self) -> dict[str, float | None] | None:
         return dict(zip(self.coefficients, self.inference.std_errors)) if self.inference else None
 
+    def centred_coefficients(self) -> Array:
+        """By term, with each level measured from its category's average, so that a rare baseline distorts nothing."""
+        linear = self.linear
+        plain = np.array(linear.basis.layout.scales) < 0
+        averages = np.repeat([0.0, *linear.unseen * plain], [linear.basis.dense, *linear.basis.labels.sizes])
+        centred: Array = (linear.theta - averages)[self.columns]
+        return centred
+
     def covariance_root(self) -> Array:
         if self.inference is None:
             raise InputError(

@@ -46,6 +46,8 @@ def plan_design(settings: Settings, columns: dict[str, ColumnGuess], source: str
     if settings.formula:
         target, terms, intercept = parse_formula(settings.formula, scope, others, categorical)
         by_default = bool(re.search(r"[~+(]\s*\.\s*($|[-+):*])", settings.formula))
+        if settings.exclude and not by_default:
+            raise InputError("--exclude only narrows the `.` of a formula. Take the column out of the formula instead.")
     else:
         target, terms = _listed_terms(settings, scope, others, categorical)
         intercept, by_default = True, not settings.features

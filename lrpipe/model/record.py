@@ -1,6 +1,6 @@
 """What a published version records besides its model."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -55,6 +55,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     cross_validation: CrossValidation | None
     curve: Curve | None
     previous: int | None  # the version that was live, which `moved` and `gate` compare with
+    options: dict[str, tuple[Any, Any]]  # those that differ from the previous version's: before, and now
     moved: list[Move]
     gate: tuple[float, float] | None  # RMSE of the live and of this model on their common held-out rows
     held: bool

@@ -1,7 +1,7 @@
 """The model as one SQL expression, in the dialect that DuckDB and PostgreSQL share."""
 
 from lrpipe.model.batch import MISSING
-from lrpipe.model.design import JOINER, FactorTerm
+from lrpipe.model.design import ABSENT, JOINER, FactorTerm
 from lrpipe.model.expression import Expr
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.language import kind_of
@@ -75,7 +75,7 @@ def _factor(factor: FactorTerm, labels: list[str], effects: list[float], unseen:
     parts = [f"COALESCE({_category(v.expr)}, {_text(MISSING)})" for v in factor.categories]
     scale = ""
     if factor.scale is not None:
-        parts.append(f"CASE WHEN {_expression(factor.scale)} IS NULL THEN 'missing' ELSE '' END")
+        parts.append(f"CASE WHEN {_expression(factor.scale)} IS NULL THEN '{ABSENT}' ELSE '' END")
         scale = f" * COALESCE({_expression(factor.scale)}, 1)"
     joiner = f" || chr({ord(JOINER)}) || "
     cases = "".join(

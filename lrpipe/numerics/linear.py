@@ -33,7 +33,11 @@ class Linear:
         basis = moments.basis
         counts = np.concatenate([np.zeros(basis.dense), moments.tally[:, 0]])
         levels = [basis.levels(f) for f in range(len(basis.labels.lists))]
-        return cls(basis, theta, np.array([theta[each] @ counts[each] / moments.rows for each in levels]))
+        unseen = np.array([theta[each] @ counts[each] / moments.rows for each in levels])
+        empty = basis.dense + np.flatnonzero(moments.tally[:, 0] == 0)
+        theta = theta.copy()
+        theta[empty] = np.repeat(unseen, basis.labels.sizes)[empty - basis.dense]
+        return cls(basis, theta, unseen)
 
     def predict(self, block: Block) -> Array:
         out = np.empty(len(block))

@@ -84,7 +84,7 @@ class Moments:
         # A number under the new shift is the old one plus `step` where it is observed.
         step, numbers = own.shift - basis.shift, slice(1, 1 + own.layout.numbers)
         for view in (moved, moved.T) if step.any() else ():
-            change = np.multiply.outer(step, view[0]) if view is moved else np.multiply.outer(view[0], step).T
+            change = np.multiply(step[:, None], view[0], out=np.empty_like(view[numbers]))
             change[own.gaps] = step[own.gaps, None] * (view[0] - view[1 + own.layout.numbers : own.dense])
             view[numbers] += change
         if np.array_equal(columns, np.arange(side)):

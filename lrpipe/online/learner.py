@@ -99,7 +99,9 @@ class Learner:
     def starting_from(cls, model: Fitted, half_life: float | None) -> "Learner":
         """Starts with the coefficients of `model`. Only a slope for a level that it never saw starts at 0."""
         learner = cls(msgspec.structs.replace(model.settings, target=model.design.target.name, half_life=half_life))
-        learner.design = msgspec.structs.replace(model.design.for_prediction(), missing="impute")
+        learner.design = msgspec.structs.replace(
+            model.design.for_prediction(), missing="impute", where=model.design.where
+        )
         p, basis, core = model.predictor, model.linear.basis, learner.core
 
         def believe(column: int, effect: float, variance: float) -> None:

@@ -43,7 +43,9 @@ class OnlineRegressor:
     def _use(self, learner: Learner) -> None:
         self._learner, design = learner, learner.design
         self._encoded = design is not None and not (
-            all(v.expr.column == v.name for v in design.features) and all(len(f.variables) == 1 for f in design.factors)
+            design.where is None
+            and all(v.expr.column == v.name for v in design.variables)
+            and all(len(f.variables) == 1 for f in design.factors)
         )
         self._labels: dict[Any, str] = {}
         self._categories = {name for name, label in learner.slots if label is not None}

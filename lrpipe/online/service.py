@@ -55,6 +55,7 @@ def learn_stream(learner: Learner, state_url: str, descriptor: int, out: IO[byte
     with _stop_requests() as stop:
         try:
             while not stop and (data := _available(descriptor)) is not None:
+                data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
                 if overlong:
                     data, overlong = data.partition(b"\n")[2], b"\n" not in data
                 lines, newline, pending = (pending + data).rpartition(b"\n")

@@ -36,12 +36,13 @@ def _features(learner: Learner, batch: Batch) -> tuple[list[Feature], Array]:
         target = str(learner.settings.target)
         found = [(n, batch.numbers.get(n), batch.texts.get(n)) for n in learner.kinds if n != target]
         return [each for each in found if each[1] is not None or each[2]], batch.numbers[target]
-    design, block = learner.design, Encoder(learner.design, batch).block
+    design, encoder = learner.design, Encoder(learner.design, batch)
+    block = encoder.block
     features: list[Feature] = [(v.name, block.values[:, j], None) for j, v in enumerate(design.numbers)]
     for f, (factor, scale) in enumerate(zip(design.factors, block.layout.scales)):
         levels = Levels(block.codes[:, f], block.labels.lists[f])
         features.append((factor.name, block.values[:, scale] if scale >= 0 else None, levels))
-    return features, block.target
+    return features, np.where(encoder.filtered(), np.nan, block.target)
 
 
 def _entries(learner: Learner, batch: Batch) -> tuple[Array, Array]:
@@ -102,7 +103,11 @@ class Stream:
         self._names, self._lines = self._header.names, self._lines + self._header.lines
         self._decimal = self._decimal or (None if self._header.delimiter == ";" else ".")
         scope = Scope(dict.fromkeys(self._names, "number"), SHOWN.capitalize())
-        named = [name for name, _ in needs_of(learner.design.features)] if learner.design else []
+        named = (
+            [name for name, _ in needs_of([*learner.design.features, *filter(None, [learner.design.where])])]
+            if learner.design
+            else []
+        )
         for name in (
             named
             if learner.rows
@@ -154,7 +159,7 @@ class Stream:
         needs = self._needs(slab)
         positions = {fold_name(name): i for i, name in enumerate(self._names)}
         sources: dict[Need, int | str] = {need: positions.get(fold_name(need[0]), "") for need in needs}
-        converter = Converter(sources, self._reading, self._decimal or ".", self._reading.date_order)
+        converter = Converter(sources, self._reading, self._decimal if self._header else ".", self._reading.date_order)
         raw = self._parse(slab, converter.columns)
         if raw.rows != lines and lines > 1 and b'"' in slab.data:  # a quote left open has swallowed lines
             raise InputError

@@ -18,7 +18,6 @@ class Row:
     term: str
     estimate: float
     aliased: bool
-    spread: float  # of the term's column, so that estimate × spread is its standardised effect
     std_error: float | None = None
     t: float | None = None
     p: float | None = None
@@ -36,7 +35,7 @@ def coefficient_rows(model: Fitted, most: int | None = None, level: float = 0.95
     """In term order. With `most`, only the intercept and the largest standardised effects."""
     names, estimates = list(model.coefficients), np.array(list(model.coefficients.values()))
     spreads = np.array(model.predictor.spread)[model.columns]
-    sizes = np.where(np.array(model.columns) == 0, np.inf, np.abs(estimates) * spreads)
+    sizes = np.where(np.array(model.columns) == 0, np.inf, np.abs(model.centred_coefficients()) * spreads)
     chosen, aliased, rows = np.sort(np.argsort(-sizes, kind="stable")[:most]), set(model.aliased), []
     for j in chosen:
         estimate, error = float(estimates[j]), model.inference.std_errors[j] if model.inference else None
@@ -47,7 +46,7 @@ def coefficient_rows(model: Fitted, most: int | None = None, level: float = 0.95
             df = model.inference.df_tests
             t, half = estimate / error if error else math.nan, float(stdtrit(df, (1 + level) / 2) * error)
             tests = (error, t, float(2 * stdtr(df, -abs(t))), estimate - half, estimate + half)
-        rows.append(Row(names[j], estimate, names[j] in aliased, float(spreads[j]), *tests))
+        rows.append(Row(names[j], estimate, names[j] in aliased, *tests))
     return rows
 
 
@@ -163,14 +162,21 @@ def more_data(curve: Curve | None) -> str:
     return f"More data still helps (high variance): training cost is {gap:.0%} below cross-validation cost."
 
 
+def option(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return listed(map(str, value)) or "none"
+    return "none" if value is None else str(value)
+
+
 def changes(record: Record) -> Iterator[str]:
     if record.previous is None:
-        yield f"This is the first version, from {counted(len(record.drops), 'drop')}."
+        yield f"It {'is the first, and ' * (record.version == 1)}has learned from {counted(len(record.drops), 'drop')}."
         return
     steps = [
         f"{verb} {listed(names, 3)}" for verb, names in (("added", record.added), ("removed", record.removed)) if names
     ]
-    yield f"Since version {record.previous}: {'; '.join(steps) or 'the settings changed'}."
+    steps += [f"{name} {option(before)} → {option(now)}" for name, (before, now) in record.options.items()]
+    yield f"Since version {record.previous}: {'; '.join(steps) or 'no other drops or options'}."
     if record.moved:
         moves = (f"{move.term} {number(move.before)} → {number(move.after)}" for move in record.moved[:2])
         yield f"Moved most: {listed(moves)}."

@@ -15,13 +15,13 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
+from scipy.special import stdtrit
 
 from lrpipe.model.design import JOINER
 from lrpipe.model.fitted import Descent, Fitted, PenaltyPath
 from lrpipe.model.record import Curve, DropPoint, Record
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.block import Block
-from lrpipe.report.facts import coefficient_rows
 from lrpipe.runtime.errors import printable
 
 BLUE, ORANGE, GREY = "#2563a8", "#d9731a", "#8a93a0"
@@ -121,15 +121,22 @@ def _density(x: Array, y: Array, labels: tuple[str, str], diagonal: bool, axes: 
 
 
 def _effects(model: Fitted, axes: Axes) -> None:
-    rows = sorted(
-        (row for row in coefficient_rows(model, BARS + 1) if row.spread),
-        key=lambda r: abs(r.estimate * r.spread),
-    )
-    halves = [(row.upper - row.estimate) * row.spread if row.upper is not None else 0 for row in rows]
+    basis, names, columns = model.linear.basis, list(model.coefficients), np.array(model.columns)
+    spreads = np.array(model.predictor.spread)[columns]
+    effects = model.centred_coefficients() * spreads
+    shown = [j for j in np.argsort(np.abs(effects))[-BARS:] if spreads[j]]
+    halves = np.zeros(len(shown))
+    if model.inference:
+        root, shares = model.covariance_root().copy(), np.array(model.predictor.mean)
+        for levels in (basis.levels(f) for f, scale in enumerate(basis.layout.scales) if scale < 0):
+            root[levels] -= shares[levels] @ root[levels]
+        halves = (
+            stdtrit(model.inference.df_tests, 0.975) * np.linalg.norm(root[columns[shown]], axis=1) * spreads[shown]
+        )
     axes.axvline(0, color=GREY, linewidth=0.8)
-    axes.errorbar([row.estimate * row.spread for row in rows], range(len(rows)), xerr=halves, fmt="o", markersize=5)
-    axes.set_yticks(range(len(rows)), [_short(row.term) for row in rows], fontsize=8.5)
-    axes.set(xlabel="Effect of one standard deviation", ylim=(-0.7, len(rows) - 0.3))
+    axes.errorbar(effects[shown], range(len(shown)), xerr=halves, fmt="o", markersize=5)
+    axes.set_yticks(range(len(shown)), [_short(names[j]) for j in shown], fontsize=8.5)
+    axes.set(xlabel="Effect of one standard deviation", ylim=(-0.7, len(shown) - 0.3))
 
 
 def _by_category(codes: Array, labels: Any, residuals: Array, axes: Axes) -> None:
@@ -151,15 +158,19 @@ def _path(path: PenaltyPath, alpha: float, axes: Axes) -> None:
     axes.axvline(alpha, color="black", linestyle=":")
     _log_axis(axes, "x")
     axes.set(xlabel="Alpha", ylabel="Standardised effect")
-    axes.legend(lines, [_short(name, 20) for name in path.effects][: len(lines)], loc="upper right", fontsize=8)
+    axes.legend(
+        lines, [_short(name, 16) for name in path.effects][: len(lines)], loc="upper center", fontsize=8, ncols=3
+    )
+    low, high = axes.get_ylim()
+    axes.set_ylim(low, high + 0.2 * (high - low))
 
 
 def _across(drops: list[DropPoint], series: dict[str, list[float | None]], label: str, axes: Axes) -> None:
     for name, values in series.items():
         if any(value is not None for value in values):
             axes.plot(np.array(values, dtype=float), "o-" if len(drops) <= 60 else "-", markersize=4, label=name)
-    ticks = sorted({0, len(drops) // 2, len(drops) - 1})
-    axes.set_xticks(ticks, [_short(drops[i].name, 22) for i in ticks], fontsize=8)
+    ticks = [0, len(drops) - 1]
+    axes.set_xticks(ticks, [_short(drops[i].name, 32) for i in ticks], fontsize=8)
     axes.get_xticklabels()[-1].set_horizontalalignment("right")
     axes.get_xticklabels()[0].set_horizontalalignment("left")
     axes.set(xlabel="Drops in order of arrival", ylabel=label, ylim=(0, 1.15 * axes.get_ylim()[1]))
@@ -181,6 +192,7 @@ def _pictures(model: Fitted, record: Record | None, sample: Block) -> Iterator[P
     if any(model.predictor.spread[column] for column in model.columns):
         caption = "How far the prediction moves when a term rises by one standard deviation"
         caption += ", with 95% intervals." if model.inference else "."
+        caption += " Levels are measured from their category's average." * bool(model.design.factors)
         yield _draw("effects", "Largest effects", caption, partial(_effects, model), 0.38)
     if len(sample):
         actual, predicted = sample.target.astype(np.float64), model.linear.predict(sample)

@@ -12,7 +12,7 @@ from lrpipe.report import facts
 from lrpipe.runtime.errors import printable
 from lrpipe.runtime.settings import Settings, flag
 
-TABLE_TERMS = 200
+TABLE_TERMS = 60
 LISTED = 20
 
 

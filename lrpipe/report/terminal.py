@@ -45,7 +45,9 @@ def model_summary(model: Fitted, before: Sequence[str] = (), after: Sequence[str
     checks = model.checks if whole else model.checks[:3]
     notes = [*facts.fit_statistics(model), *facts.importance(model), *facts.data_notes(model)]
     notes += [facts.convergence(model)] * (model.descent is not None) + [f"Check: {check}" for check in checks]
-    notes += [f"And {counted(len(model.checks) - 3, 'more check')}."] * (len(checks) < len(model.checks))
+    notes += [f"And {counted(len(model.checks) - 3, 'more check')}; `lrpipe summary` lists them all."] * (
+        len(checks) < len(model.checks)
+    )
     top, bottom = (
         _wrapped([*before, facts.headline(model)]),
         _wrapped(notes) + _wrapped(after[:1]) + list(after[1:]),

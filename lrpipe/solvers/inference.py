@@ -45,7 +45,8 @@ def total_squares(problem: Problem, solution: Solution) -> float:
     return problem.moments.target_squares(0.0)
 
 
-def infer(problem: Problem, solution: Solution, rows: Rows | None, settings: Settings) -> Inference:
+def infer(problem: Problem, solution: Solution, rows: Rows | None, settings: Settings, origin: Array) -> Inference:
+    """`origin` lays the covariance out as the predictor's columns."""
     assert solution.factor is not None
     count, rank, squares = problem.moments.rows, len(solution.factor.kept), solution.residual_squares
     constant = has_constant(problem, solution)
@@ -86,7 +87,7 @@ def infer(problem: Problem, solution: Solution, rows: Rows | None, settings: Set
         f_statistic=f_statistic,
         aic=None if deviance is None else deviance + 2 * rank,
         bic=None if deviance is None else deviance + math.log(count) * rank,
-        root=lifted.astype("<f8").tobytes(),
+        root=(lifted[origin] * (origin >= 0)[:, None]).astype("<f8").tobytes(),
     )
 
 

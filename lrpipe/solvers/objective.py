@@ -110,7 +110,7 @@ class Objective:
     def excess(self, cost: float, gradient: Array) -> float:
         """How far the cost is above its minimum, as a share of that. An estimate unless moments are complete."""
         above = float(gradient @ self.precondition(gradient)) / 2
-        return above / max(cost - above, self.floor)
+        return float(above / max(cost - above, self.floor))
 
     def check(self, cost: float, limit: float = 1e12) -> None:
         if not cost <= limit * max(self.baseline, self.floor):

@@ -84,7 +84,7 @@ def _trainer(objective: Objective, solver: str) -> Trainer:
         # Per row, the rate starts at 1/(4 × terms) and has halved after `horizon` rows.
         coordinates = whitened_coordinates(objective)
         horizon = max(count / 20, 50 * coordinates.size, 25 * batch)
-        rate = max(horizon / (4 * coordinates.size), 12.5)
+        rate = max(horizon / (4 * max(coordinates.size, 1)), 12.5)
         decay = max(horizon / batch, 2 * rate)
     stride = max(1, min(count // 8, max(16, len(coordinates.level_scales) // 4)) // batch)
     mean_weight, every = objective.problem.weight / count, settings.monitor_every or 1000

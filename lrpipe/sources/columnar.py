@@ -207,19 +207,26 @@ class MemoryPiece:
         return _raw(self.table.select(positions).to_batches(), positions, MemoryTable.SHOWN, self.first_row)
 
 
+def _as_arrow(table: Any) -> Any:
+    if hasattr(table, "select_dtypes"):  # pandas, whose categories may be intervals or other objects
+        table = table.copy(deep=False)
+        for name in table.select_dtypes("category"):
+            table[name] = table[name].cat.rename_categories(str)
+        return pa.Table.from_pandas(table, preserve_index=False)
+    if isinstance(table, dict | list):
+        table = pl.DataFrame(table, strict=False)
+    return table.to_arrow() if isinstance(table, pl.DataFrame) else pa.table(table)
+
+
 class MemoryTable(_Columnar):
     SHOWN = "The table"
 
     def __init__(self, table: Any) -> None:
         try:
-            if type(table).__module__.startswith("pandas"):
-                self._table = pa.Table.from_pandas(table, preserve_index=False)
-            else:
-                self._table = table.to_arrow() if isinstance(table, pl.DataFrame) else pa.table(table)
-        except (pa.ArrowException, TypeError, ValueError) as error:
-            raise InputError(
-                f"Give paths, or a pandas, Polars or Arrow table with one type per column: {error}"
-            ) from None
+            self._table = _as_arrow(table)
+        except (pa.ArrowException, pl.exceptions.PolarsError, TypeError, ValueError) as error:
+            reason = str(error).split("\n")[0][:150]
+            raise InputError(f"Give paths, or a pandas, Polars or Arrow table. This one fails: {reason}") from None
         super().__init__(self.SHOWN, self._table.schema)
 
     def _head(self, positions: list[int], rows: int) -> Iterator[Raw]:

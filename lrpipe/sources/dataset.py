@@ -34,7 +34,7 @@ def origins_of(data: Any, engine: Engine) -> list[Any]:
     return list(files)
 
 
-def design_for(origins: Sequence[Any], settings: Settings) -> tuple[Design, int]:
+def design_for(origins: Sequence[Any], settings: Settings, unanimous: bool = False) -> tuple[Design, int]:
     """The design, and how many levels were seen. Files that cannot be opened are passed over here."""
     sources, errors = [], []
     step = max(1, len(origins) / SURVEYED_FILES)
@@ -52,7 +52,7 @@ def design_for(origins: Sequence[Any], settings: Settings) -> tuple[Design, int]
         first, sources = sources[0], [source for source in sources if source.has(target)]
         if not sources:
             raise InputError(f"{first.table.shown} has no column {quoted(target)}. {first.hint(target)}")
-    columns = survey(sources)
+    columns = survey(sources, unanimous)
     design = plan_design(settings, columns, sources[0].table.shown)
     categories = {variable.expr.column for variable in design.features if variable.categorical}
     return design, sum(guess.levels for name, guess in columns.items() if name in categories)

@@ -207,7 +207,7 @@ def _encoding(head: bytes, reading: Reading, shown: str) -> str:
         head, cp_isolation=["ascii", "utf_8", "utf_16", "cp1252"], threshold=100, preemptive_behaviour=False
     ).best()
     if best is None or "\0" in str(best):
-        raise InputError(f"{shown} is not text in UTF-8, UTF-16 or cp1252. If it is a table, pass --encoding.")
+        raise InputError(f"{shown} has zero bytes or is in no known encoding. If it is a text table, pass --encoding.")
     return codecs.lookup(best.encoding).name.replace("ascii", "utf-8")
 
 

@@ -17,8 +17,11 @@ _CODE_NAME = re.compile(r"(?i:(^|[\W_])(id|code|zip|zipcode|postcode|key|type)$)
 _TRUTHS = ({"true", "false", "yes", "no", "0", "1"}, {"t", "f"}, {"y", "n"})
 
 
-def survey(sources: Sequence[Source]) -> dict[str, ColumnGuess]:
-    """A guess for each column, under its spelling in the first file that has it."""
+def survey(sources: Sequence[Source], unanimous: bool) -> dict[str, ColumnGuess]:
+    """A guess for each column, under its spelling in the first file that has it.
+
+    To be a feature by default, a column must be in most files, or in all if `unanimous`.
+    """
     spelling: dict[str, str] = {}
     samples: dict[str, list[tuple[pl.Series | None, bool]]] = defaultdict(list)
     for source in sources:
@@ -34,8 +37,8 @@ def survey(sources: Sequence[Source]) -> dict[str, ColumnGuess]:
     guesses = {}
     for name, found in samples.items():
         guess = guess_column(name, found, sources[0].reading.na_values)
-        if 2 * len(found) <= len(sources):
-            guess = ColumnGuess(guess.kind, "not in most files")
+        if len(found) < len(sources) if unanimous else 2 * len(found) <= len(sources):
+            guess = ColumnGuess(guess.kind, "not in every file")
         elif re.fullmatch(r"Unnamed: \d+", name):
             guess = ColumnGuess(guess.kind, "a row index")
         guesses[name] = guess

@@ -9,28 +9,35 @@ from lrpipe.model.design import Variable
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.block import Block
 from lrpipe.numerics.factor import cholesky
+from lrpipe.numerics.labels import factorise
+from lrpipe.runtime.errors import listed
+from lrpipe.runtime.settings import Settings
 from lrpipe.solvers.problem import Problem, Solution
 
 LEAST_ROWS = 200  # fewer cannot tell outliers from a long tail
 
 
-def review(problem: Problem, solution: Solution, sample: Block | None) -> tuple[dict[str, float], list[str]]:
+def review(
+    problem: Problem, solution: Solution, sample: Block | None, settings: Settings
+) -> tuple[dict[str, float], list[str]]:
     """Each feature's importance, and one line for each finding."""
-    importance, leak = _importance(problem, solution) if problem.moments.complete else ({}, [])
+    importance, leak = _importance(problem, solution, settings) if problem.moments.complete else ({}, [])
     numbers = [*problem.design.numbers, problem.design.target]
     findings = [*leak]
     if sample is not None and len(sample) >= LEAST_ROWS:
-        findings += _dominated(problem, numbers, sample)
-        findings += _row_numbers(problem, numbers[:-1], sample)
+        findings += _dominated(problem, numbers, sample, settings)
+        findings += _row_numbers(problem, numbers[:-1], sample, settings)
     for name in problem.design.code_like:
+        option = shlex.quote(",".join([*settings.categorical, name]))
         findings.append(
             f"{name} looks like a code, but is fitted as a quantity. "
-            f"Pass --categorical {shlex.quote(name)} or --exclude {shlex.quote(name)}."
+            f"Pass --categorical {option}, or {_leave_out(name, settings)}."
         )
+    findings += _respelled(problem)
     return importance, findings
 
 
-def _importance(problem: Problem, solution: Solution) -> tuple[dict[str, float], list[str]]:
+def _importance(problem: Problem, solution: Solution, settings: Settings) -> tuple[dict[str, float], list[str]]:
     """How much the mean squared error of the least-squares fit rises without each feature."""
     factor = solution.factor or cholesky(problem.gram)
     beta = solution.linear.theta[problem.columns] if solution.factor else factor.solve(problem.right)
@@ -58,16 +65,37 @@ def _importance(problem: Problem, solution: Solution) -> tuple[dict[str, float],
     if plain and loss > 19 * left and own_share < 0.8 and problem.moments.rows >= 10 * len(problem) + 100:
         return losses, [
             f"{name} explains {loss / (loss + left):.1%} of what the other features leave, so it may leak the "
-            f"target. If it is not known before {problem.design.target.name}, pass --exclude {shlex.quote(name)}."
+            f"target. If it is not known before {problem.design.target.name}, {_leave_out(name, settings)}."
         ]
     return losses, []
+
+
+def _leave_out(name: str, settings: Settings) -> str:
+    """Advice repeats what the option already holds, since a new value replaces the old."""
+    if settings.formula:
+        return "take it out of the formula"
+    return f"pass --exclude {shlex.quote(','.join([*settings.exclude, name]))}"
+
+
+def _respelled(problem: Problem) -> list[str]:
+    """Levels that differ only in letter case, where one spelling is rare enough to be a slip."""
+    findings, basis = [], problem.basis
+    for f, (factor, labels) in enumerate(zip(problem.design.factors, basis.labels.lists)):
+        if len(factor.variables) == 1 and len(labels) <= 1000:
+            rows = problem.moments.tally[basis.starts[f] - basis.dense :][: len(labels), 0]
+            spelling = factorise(labels.str.to_lowercase())[0]
+            if len(slips := labels.filter((rows > 0) & (10 * rows < np.bincount(spelling, rows)[spelling]))):
+                findings.append(
+                    f"{factor.name} has rare levels that repeat others in another case ({listed(slips, 3)}). Fix them."
+                )
+    return findings
 
 
 def _written(name: str) -> str:
     return name if name.isidentifier() or name.endswith(")") else f"`{name}`"
 
 
-def _dominated(problem: Problem, numbers: list[Variable], sample: Block) -> list[str]:
+def _dominated(problem: Problem, numbers: list[Variable], sample: Block, settings: Settings) -> list[str]:
     findings = []
     columns = np.sort(sample.values[:, : len(numbers)].T, axis=1)  # missing values sort last
     for j, (variable, column) in enumerate(zip(numbers, columns)):
@@ -82,6 +110,7 @@ def _dominated(problem: Problem, numbers: list[Variable], sample: Block) -> list
         if high > low and share > 0.9 and (below or above):
             few = max(len(values) - len(bulk), 1) / len(values)
             rule = f"{low:.6g} < " * bool(below) + _written(variable.name) + f" < {high:.6g}" * bool(above)
+            rule = f"({settings.where}) and {rule}" if settings.where else rule
             effect = "dominate the fit" if variable is numbers[-1] else "flatten its slope"
             findings.append(
                 f"{variable.name}: about {few:.2%} of the rows hold {min(share, 0.9999):.2%} of its variance and "
@@ -90,11 +119,11 @@ def _dominated(problem: Problem, numbers: list[Variable], sample: Block) -> list
     return findings
 
 
-def _row_numbers(problem: Problem, numbers: list[Variable], sample: Block) -> list[str]:
+def _row_numbers(problem: Problem, numbers: list[Variable], sample: Block, settings: Settings) -> list[str]:
     """Whole numbers that are all different and span about as many values as there are rows."""
     spans = (problem.moments.high - problem.moments.low + 1) / problem.moments.rows
     return [
-        f"{variable.name} numbers the rows, like an identifier. Pass --exclude {shlex.quote(variable.name)}."
+        f"{variable.name} numbers the rows. If it is an identifier, {_leave_out(variable.name, settings)}."
         for j, variable in enumerate(numbers)
         if 1 <= spans[j] <= 1.5
         and variable.expr.column

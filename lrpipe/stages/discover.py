@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from lrpipe.runtime import paths, progress
 from lrpipe.runtime.errors import InputError, counted, listed, printable, suggestion
-from lrpipe.sources.files import File, find_files
+from lrpipe.sources.files import File, find_files, name_order
 from lrpipe.stages.update import Update, digest
 from lrpipe.store.drop import DamagedDrop
 from lrpipe.store.manifest import Drop, Manifest, Seen
@@ -55,40 +55,43 @@ def discover(update: Update, required: bool) -> list[Arrival]:
     if not files:
         progress.note(f"There are no data files in {listed(map(paths.shown, manifest.data))}.")
     holders = {contents[file.name]: file for file in reversed(files)}
+    earlier_names = {drop.content: drop.name for drop in manifest.drops}
     manifest.drops = _follow(update, contents, holders)
     known = {drop.content: drop for drop in manifest.drops}
-    arrivals = []
+    arrivals = [(file, content) for content, file in holders.items() if content not in known]
     for file in files:
-        content = contents[file.name]
-        first = known[content].name if content in known else holders[content].name
-        if content not in known and first == file.name:
-            arrivals.append((file, content))
-        elif first != file.name and (file.name not in manifest.files or manifest.files[file.name].content != content):
-            update.skipped[file.name] = first
-            progress.note(f"Skipped {file.shown}: it has the same content as {printable(first)}.")
+        content, seen = contents[file.name], manifest.files.get(file.name)
+        original = earlier_names.get(content, holders[content].name)
+        if original != file.name and (seen is None or seen.content != content):
+            update.skipped[file.name] = original
+            progress.note(f"Skipped {file.shown}: it has the same content as {printable(original)}.")
     manifest.files = {file.name: Seen(file.size, file.stamp, contents[file.name]) for file in files}
-    # A file rewritten into a copy of another drop has nothing to add, but still replaces its own.
-    accepted = {drop.content for drop in manifest.accepted}
-    gone = {name for name in update.skipped if contents[name] in accepted}
-    manifest.drops = [d for d in manifest.drops if d.name not in gone or d.state != "accepted"]
-    return arrivals
+    return sorted(arrivals, key=lambda arrival: name_order(arrival[0].name))
 
 
 def _follow(update: Update, contents: dict[str, str], holders: dict[str, File]) -> list[Drop]:
-    """The drops that stay as they are. Those left out are read again, or have no file any more."""
-    kept, lost = [], []
-    reread = update.manifest.design is None
+    """The drops that need no reading, under the names that their files now have."""
+    kept, lost, reread = [], [], not update.manifest.encoding
+    states = {drop.content: drop.state for drop in update.manifest.drops}
     for drop in update.manifest.drops:
-        rewritten = contents.get(drop.name, drop.content) != drop.content
-        if rewritten and drop.content in holders:  # its content has moved to another name
-            drop, rewritten = replace(drop, name=holders[drop.content].name), False
-        if drop.state == "quarantined" and (reread or rewritten or (not drop.stored and drop.content not in holders)):
-            continue
-        if drop.state == "accepted" and (reread or drop.stored is None):
-            update.trusted.add(drop.content if drop.content in holders else contents.get(drop.name, ""))
-            lost += [drop.name] * (drop.content not in holders and not (rewritten and reread))
-            continue
-        kept.append(drop)
+        if contents.get(drop.name) != drop.content and drop.content in holders:
+            drop = replace(drop, name=holders[drop.content].name)
+        now = contents.get(drop.name)
+        rewritten = now not in (None, drop.content)
+        if drop.state == "forgotten":
+            kept.append(drop)
+        elif drop.state == "quarantined":
+            # New options may make an unreadable file readable, but they make no file plausible.
+            if not rewritten and (drop.implausible or (now and not reread)):
+                kept.append(replace(drop, stored=None) if reread else drop)
+        elif rewritten and states.get(now or "") == "accepted":
+            continue  # its file has become a copy of another drop, which thereby replaces it
+        elif drop.stored and not reread:
+            kept.append(drop)
+        elif now == drop.content or (reread and now and now not in states):
+            update.trusted[now or ""] = replace(drop, content=now or "", stored=None)
+        else:
+            lost.append(drop.name)
     if lost:
         raise InputError(
             f"{counted(len(lost), 'drop')} must be read again, but DATA no longer has the files: {listed(lost, 4)}. "
@@ -97,26 +100,29 @@ def _follow(update: Update, contents: dict[str, str], holders: dict[str, File]) 
     return kept
 
 
-def _named(manifest: Manifest, name: str) -> list[Drop]:
-    """The drops under a name relative to DATA, or under a path that ends in one."""
-    names = {drop.name for drop in manifest.drops}
-    match = name if name in names else max((n for n in names if name.endswith(f"/{n}")), key=len, default=None)
-    content = manifest.files[name].content if name in manifest.files else None
-    if found := [d for d in manifest.drops if d.name == match] or [d for d in manifest.drops if d.content == content]:
-        return found
-    raise InputError(f"There is no drop named {printable(name)}. {suggestion(name, sorted(names))}")
+def _named(update: Update, name: str) -> list[Drop]:
+    """The drops under a name relative to DATA, or a path that ends in one. What the file now holds comes first."""
+    manifest, files = update.manifest, {file.name: file for file in find_files(update.manifest.data, False)}
+    names = {drop.name for drop in manifest.drops} | files.keys()
+    if (match := max((n for n in names if f"/{name}".endswith(f"/{n}")), key=len, default=None)) is None:
+        raise InputError(f"There is no drop named {printable(name)}. {suggestion(name, sorted(names))}")
+    content = _contents(update, [files[match]])[match] if match in files else None
+    drops = [drop for drop in manifest.drops if drop.name == match or drop.content == content]
+    if content and not drops:  # a file that no run has got through
+        drops = [Drop(match, content, "quarantined")]
+    return sorted(drops[::-1], key=lambda drop: drop.content != content)
 
 
 def forget(update: Update, name: str) -> None:
     """Take a drop out. Its stored rows go with the commit, and its content stays out until accepted."""
-    gone = _named(update.manifest, name)
-    update.manifest.drops = [Drop(d.name, d.content, "forgotten") if d in gone else d for d in update.manifest.drops]
+    if drop := next((drop for drop in _named(update, name) if drop.state != "forgotten"), None):
+        admit(update.manifest, Drop(drop.name, drop.content, "forgotten"))
     update.ungated = True
 
 
 def accept(update: Update, name: str) -> None:
     """Let a quarantined or forgotten drop in, or have a damaged one read again."""
-    manifest, drop = update.manifest, _named(update.manifest, name)[-1]
+    manifest, drop = update.manifest, _named(update, name)[0]
     if drop.state == "accepted":
         try:
             update.workspace.stored(manifest, drop).verify()
@@ -128,15 +134,14 @@ def accept(update: Update, name: str) -> None:
     elif drop.stored:
         update.added.append(drop.name)
     update.ungated = True
-    admit(manifest, replace(drop, state="accepted", reason="", overruled=drop.state == "quarantined"))
+    admit(manifest, replace(drop, state="accepted", reason=""))
 
 
 def admit(manifest: Manifest, drop: Drop) -> None:
     """Record a drop as the latest arrival. An accepted one takes the place of the one with its name."""
-    replaces = drop.state == "accepted"
     manifest.drops = [
         other
         for other in manifest.drops
-        if other.content != drop.content and not (replaces and other.name == drop.name and other.state == "accepted")
+        if other.content != drop.content and not (other.name == drop.name and other.state == drop.state == "accepted")
     ]
     manifest.drops.append(drop)

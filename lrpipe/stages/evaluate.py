@@ -112,7 +112,12 @@ def _labelled_parts(design: Design, source: Source, engine: Engine) -> list[Sour
 
 def _evaluate_part(linear: Linear, part: SourcePart) -> tuple[Errors, Tally]:
     tally = Tally()
-    return _errors(linear, (block for block, _ in part.encoded(tally))), tally
+    errors = Errors()
+    for block, _ in part.encoded(tally):
+        block = block.recoded(linear.basis.labels)
+        errors += Errors.of(linear, block, block.weights_or_ones())
+        tally.unseen += int((block.codes < 0).any(axis=1).sum())
+    return errors, tally
 
 
 def evaluate_data(model: Fitted, origins: Sequence[Any], reading: Reading, engine: Engine) -> tuple[Scores, Tally]:

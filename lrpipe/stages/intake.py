@@ -1,7 +1,6 @@
 """Reads and stores the files that have arrived. One that cannot be read does not hold up the others."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,6 +9,7 @@ from lrpipe.runtime import progress
 from lrpipe.runtime.errors import InputError
 from lrpipe.runtime.settings import SHAPES_ROWS
 from lrpipe.sources.dataset import design_for, open_each
+from lrpipe.sources.files import File
 from lrpipe.sources.source import Split
 from lrpipe.stages.discover import Arrival
 from lrpipe.stages.ingest import part_maker, plan_memory, store_drops
@@ -21,48 +21,47 @@ from lrpipe.store.manifest import Drop
 
 
 def take_in(update: Update, arrivals: Sequence[Arrival], attended: bool) -> list[Drop]:
-    """The new drops, not yet checked. If someone is `attended` and no file can be read, that is an error."""
+    """The new drops, not yet checked. It is an error if none can be read and the run is `attended`."""
     if not arrivals:
         return []
+    files = {update.trusted.get(content, Drop(file.name, content, "accepted")): file for file, content in arrivals}
     with progress.timed(update.seconds, "ingest"):
-        _plan(update, arrivals)
-        drops = [Drop(file.name, content, "accepted") for file, content in arrivals]
-        results: dict[Drop, Contents | InputError | None] = {
-            drop: update.workspace.finished(update.manifest, drop) for drop in drops
-        }
-        results |= _store(update, {drop: file for drop, (file, _) in zip(drops, arrivals) if results[drop] is None})
+        _plan(update, files)
+        finished = {drop: update.workspace.finished(update.manifest, drop) for drop in files}
+        fresh = _store(update, {drop: file for drop, file in files.items() if finished[drop] is None})
     taken, errors = [], []
-    for (file, content), (drop, result) in zip(arrivals, results.items()):
+    for drop, file in files.items():
+        result = finished[drop] or fresh[drop]
         if not file.unchanged():
             update.workspace.unfinish(update.manifest, drop)
             del update.manifest.files[file.name]
-            result = InputError(f"{file.shown} changed while it was being read. It waits for the next run.")
-            progress.note(str(result))
+            errors.append(InputError(f"{file.shown} changed while it was being read. It waits for the next run."))
+            progress.note(str(errors[-1]))
         elif isinstance(result, InputError):
+            errors.append(result)
             taken.append(replace(drop, state="quarantined", reason=str(result)))
         else:
             taken.append(replace(drop, stored=result))
-        if isinstance(result, InputError):
-            if content in update.trusted:
-                raise result
-            errors.append(result)
-    readable = any(drop.stored for drop in taken)
-    if not readable and (not update.manifest.accepted or (attended and taken)):
+            continue
+        if drop.content in update.trusted:
+            raise errors[-1]
+    if not any(drop.stored for drop in taken) and (not update.manifest.accepted or (attended and taken)):
         raise errors[0]
     return taken
 
 
-def _plan(update: Update, arrivals: Sequence[Arrival]) -> None:
+def _plan(update: Update, files: dict[Drop, File]) -> None:
     manifest, levels = update.manifest, 0
-    if manifest.design is None:
-        manifest.design, levels = design_for([file for file, _ in arrivals], update.settings)
-        manifest.encoding = digest(manifest.design, update.settings.subset(SHAPES_ROWS))[:8]
+    if manifest.design is None:  # drops that are already accepted decide, and all must go on fitting
+        accepted = [file for drop, file in files.items() if drop.content in update.trusted]
+        manifest.design, levels = design_for(accepted or list(files.values()), update.settings, bool(accepted))
     elif update.live:
         levels = sum(map(len, update.live[0].predictor.labels))
+    manifest.encoding = manifest.encoding or digest(manifest.design, update.settings.subset(SHAPES_ROWS))[:8]
     plan_memory(update.engine, manifest.design, levels, update.limit)
 
 
-def _store(update: Update, files: dict[Drop, Any]) -> dict[Drop, Contents | InputError]:
+def _store(update: Update, files: dict[Drop, File]) -> dict[Drop, Contents | InputError]:
     design, settings, workspace = update.design, update.settings, update.workspace
     use = part_maker(design, Split(settings.seed, settings.test_size))
     wanted = [name for name, _ in needs_of(design.variables)]

@@ -2,15 +2,19 @@
 
 import datetime
 import math
+from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from lrpipe.model.encoder import Tally
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import CrossValidation, Curve, DropPoint, Move, Record, Scores
 from lrpipe.numerics.moments import Moments, merge_moments
 from lrpipe.numerics.sampling import FOLDS, TEST
 from lrpipe.runtime import progress
+from lrpipe.runtime.settings import SHAPES_MODEL, flag
 from lrpipe.solvers.penalised import choose_penalty
 from lrpipe.stages.curves import cross_validate, learning_curve
 from lrpipe.stages.evaluate import held_out_scores, mean_squared_error
@@ -29,22 +33,25 @@ class Trained:
 
 
 def training_of(update: Update, share: float = 1.0) -> Training:
-    pool, live = update.pool, update.comparable
+    pool, start = update.pool, update.reference[0].linear if update.reference else None
     folds = update.totals.groups[:FOLDS]
     if share < 1:
         folds = [pool.rows([k], 0, share).moments(pool.limit) for k in range(FOLDS)]
     checkpoint = Checkpoint(*update.cached("checkpoint", f"{update.inputs} {update.before.live} {update.limit}"))
-    rows, sample = pool.rows(TRAINING, 0, share), update.totals.samples[0].block
-    return Training(
-        update.design, folds, pool.limit, rows, sample, pool.tally(), live.linear if live else None, checkpoint
+    tally = Tally.sum(
+        Tally(Counter(drop.stored.dropped), Counter(drop.stored.missing))
+        for drop in update.manifest.accepted
+        if drop.stored and (drop.content in update.learned or not drop.stored.rows)
     )
+    rows, sample = pool.rows(TRAINING, 0, share), update.totals.samples[0].block
+    return Training(update.design, folds, pool.limit, rows, sample, tally, start, checkpoint)
 
 
 def draw_curves(update: Update) -> Curve | None:
     """The live version's curves serve until the rows have doubled or halved, or the settings change."""
     with progress.timed(update.seconds, "train"):
         update.totals  # noqa: B018  (merging the moments is part of training)
-    earlier = update.live[1].curve if update.live and update.comparable and not update.resettled else None
+    earlier = update.reference[1].curve if update.reference and not update.resettled else None
     if earlier and earlier.rows / 2 < update.pool.training_rows < earlier.rows * 2:
         return earlier
     with progress.timed(update.seconds, "curves"):
@@ -81,10 +88,10 @@ def compare_with_live(update: Update, model: Fitted) -> tuple[float, float] | No
 
     A model that has learned a poisoned drop would win on that drop's own rows, so those are left out.
     """
-    live = update.comparable
-    if update.ungated or update.live is None or live is None:
+    if update.ungated or update.reference is None:
         return None
-    shared = update.pool.only({f"{drop.content}-{update.manifest.encoding}" for drop in update.live[1].drops})
+    live, record = update.reference
+    shared = update.pool.only({f"{drop.content}-{update.manifest.encoding}" for drop in record.drops})
     if shared is None:
         return None
     with progress.timed(update.seconds, "evaluate"):
@@ -119,7 +126,8 @@ def make_record(
         test=scores[0],
         cross_validation=scores[1],
         curve=curve,
-        previous=update.before.live,
+        previous=update.before.live if update.live else None,
+        options=_changed_options(update),
         moved=_moves(update.live[0], model) if update.live else [],
         gate=gate,
         held=gate is not None and gate[1] > gate[0] * (1 + update.settings.gate) + rounding,
@@ -148,15 +156,18 @@ def _drop_points(update: Update, model: Fitted) -> list[DropPoint]:
     ]
 
 
+def _changed_options(update: Update) -> dict[str, tuple[Any, Any]]:
+    before = update.live[0].settings if update.live else update.settings
+    pairs = {flag(name): (getattr(before, name), getattr(update.settings, name)) for name in SHAPES_MODEL}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
 def _moves(old: Fitted, new: Fitted) -> list[Move]:
     """The terms whose change matters most to predictions."""
+    before, after = (dict(zip(each.coefficients, each.centred_coefficients().tolist())) for each in (old, new))
     spreads = {
-        name: each.predictor.spread[column]
-        for each in (old, new)
-        for name, column in zip(each.coefficients, each.columns)
+        name: each.predictor.spread[c] for each in (old, new) for name, c in zip(each.coefficients, each.columns)
     }
-    sizes = {
-        name: abs(new.coefficients.get(name, 0) - old.coefficients.get(name, 0)) * s for name, s in spreads.items()
-    }
+    sizes = {name: abs(after.get(name, 0) - before.get(name, 0)) * spread for name, spread in spreads.items()}
     names = sorted((name for name, size in sizes.items() if size > 1e-9 * new.rmse), key=lambda name: -sizes[name])
     return [Move(name, old.coefficients.get(name), new.coefficients.get(name)) for name in names[:MOVES_KEPT]]

@@ -1,13 +1,11 @@
 """The drops that a model learns from, taken together: their rows, moments and samples."""
 
 import functools
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from lrpipe.model.encoder import Tally
 from lrpipe.numerics.arrays import Array, as_json, from_json
 from lrpipe.numerics.block import Block, Layout
 from lrpipe.numerics.labels import Labels
@@ -82,9 +80,6 @@ class Pool:
     @property
     def training_rows(self) -> int:
         return int(self.counts[:, :FOLDS].sum())
-
-    def tally(self) -> Tally:
-        return Tally.sum(Tally(Counter(d.contents.dropped), Counter(d.contents.missing)) for d in self.drops)
 
     def quotas(self, share: float) -> Array:
         """How many leading rows of each drop's groups make `share` of all. A larger share never takes fewer."""

@@ -29,7 +29,6 @@ class Remarks:
     """What the user should know about the predicted rows."""
 
     rows: int = 0
-    unseen_rows: int = 0
     far_rows: int = 0
     unseen: Counter[str] = field(default_factory=Counter)  # rows with a level not seen in training, by feature
     far: Counter[str] = field(default_factory=Counter)
@@ -39,7 +38,6 @@ class Remarks:
     def sum(cls, many: Sequence["Remarks"]) -> "Remarks":
         return cls(
             sum(each.rows for each in many),
-            sum(each.unseen_rows for each in many),
             sum(each.far_rows for each in many),
             sum((each.unseen for each in many), Counter()),
             sum((each.far for each in many), Counter()),
@@ -47,8 +45,8 @@ class Remarks:
         )
 
     def lines(self, model: Fitted) -> Iterator[str]:
-        if self.unseen_rows:
-            rows = counted(self.unseen_rows, "row")
+        if self.tally.unseen:
+            rows = counted(self.tally.unseen, "row")
             yield f"{rows} had a level not seen in training ({listed(self.unseen)}), and got its mean effect."
         if self.far_rows:
             yield f"{counted(self.far_rows, 'row')} lay far outside the training range ({listed(self.far)})."
@@ -97,7 +95,7 @@ class Predicting:
         self._count_far(block, remarks)
         block = block.recoded(self.model.linear.basis.labels)
         if (unseen := block.codes < 0).any():
-            remarks.unseen_rows += int(unseen.any(axis=1).sum())
+            remarks.tally.unseen += int(unseen.any(axis=1).sum())
             remarks.unseen += Counter(
                 dict(zip((f.name for f in self.model.design.factors), unseen.sum(axis=0).tolist()))
             )

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from lrpipe.model.encoder import NO_TARGET
 from lrpipe.model.fitted import Fitted
+from lrpipe.model.record import Record
 from lrpipe.numerics.block import Block
 from lrpipe.numerics.moments import Moments, merge_moments
 from lrpipe.numerics.sampling import GROUPS
@@ -17,6 +18,7 @@ from lrpipe.runtime.errors import counted, listed, printable, quoted
 from lrpipe.stages.discover import admit
 from lrpipe.stages.evaluate import Errors, mean_squared_error
 from lrpipe.stages.pool import TRAINING
+from lrpipe.stages.train import needing_moments
 from lrpipe.stages.update import Update
 from lrpipe.store.manifest import Drop
 
@@ -44,16 +46,19 @@ def screen(update: Update, drops: Sequence[Drop]) -> None:
 def _checked(update: Update, drop: Drop) -> Drop:
     trusted = drop.content in update.trusted
     reason = "" if trusted else _rescaled(update, drop)
-    pool, model = update.pool_of([drop], [1.0]), update.comparable
-    if model and pool.counts.any():
+    pool = update.pool_of([drop], [1.0])
+    if update.reference and pool.counts.any():
+        model, record = update.reference
         moments = merge_moments(pool.moments(), update.limit)
         rmse = math.sqrt(mean_squared_error(model.linear, moments, pool.rows(range(GROUPS))))
         drop = replace(drop, arrival_rmse=rmse)
         if not trusted and not reason:
-            reason = _misfit(update, model, rmse, pool.sample(TRAINING).block)
+            reason = _too_wide(update, model, moments) or _misfit(
+                update, model, record, rmse, pool.sample(TRAINING).block
+            )
         if not reason and (changes := list(_changes(model, drop, moments))):
             progress.note(f"{printable(drop.name)}: {'; '.join(changes)}.")
-    return replace(drop, state="quarantined", reason=reason) if reason else drop
+    return replace(drop, state="quarantined", reason=reason, implausible=True) if reason else drop
 
 
 def _rescaled(update: Update, drop: Drop) -> str:
@@ -69,12 +74,20 @@ def _rescaled(update: Update, drop: Drop) -> str:
     return ""
 
 
-def _misfit(update: Update, model: Fitted, rmse: float, sample: Block) -> str:
+def _too_wide(update: Update, model: Fitted, moments: Moments) -> str:
+    """So many new levels that the settings could no longer be met, which would block every later drop."""
+    basis = model.linear.basis
+    new = sum(int((found < 0).sum()) for found in moments.basis.labels.maps_to(basis.labels))
+    if new and basis.size + new > update.limit and (option := needing_moments(update.settings)):
+        return f"It has {counted(new, 'new level')}, too many for {option} within --memory {update.settings.memory}."
+    return ""
+
+
+def _misfit(update: Update, model: Fitted, record: Record, rmse: float, sample: Block) -> str:
     """The backstop: far larger errors than usual, on rows of a kind that the model has seen."""
-    assert update.live is not None
-    record, basis = update.live[1], model.linear.basis
+    basis = model.linear.basis
     known = [each.rmse for each in (record.test, record.cross_validation) if each]
-    known += [drop.arrival_rmse or 0.0 for drop in update.before.accepted[-1:] if drop.overruled]
+    known += [drop.arrival_rmse or 0.0 for drop in update.before.accepted[-1:] if drop.implausible]
     usual = max(model.rmse, 1e-6 * model.predictor.spread[basis.target], *known)
     if rmse <= ERROR_LIMIT * usual:
         return ""
@@ -88,7 +101,9 @@ def _misfit(update: Update, model: Fitted, rmse: float, sample: Block) -> str:
     if not familiar.all():
         rows = sample.take(np.flatnonzero(familiar))
         rmse = Errors.of(model.linear, rows, rows.weights_or_ones()).scores().rmse
-    return f"The live model's RMSE on it is {rmse:.4g}, against {usual:.4g} as a rule." * (rmse > ERROR_LIMIT * usual)
+    if rmse <= ERROR_LIMIT * usual:
+        return ""
+    return f"The live model's RMSE on it is {rmse:.4g}, against {usual:.4g} as a rule."
 
 
 def _changes(model: Fitted, drop: Drop, moments: Moments) -> Iterator[str]:

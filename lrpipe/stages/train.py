@@ -8,7 +8,7 @@ import numpy as np
 
 from lrpipe.model.design import Design
 from lrpipe.model.encoder import INCOMPLETE, Tally
-from lrpipe.model.fitted import Fitted, Predictor
+from lrpipe.model.fitted import Fitted
 from lrpipe.numerics.block import Block
 from lrpipe.numerics.linear import Linear
 from lrpipe.numerics.moments import Moments, merge_moments
@@ -20,6 +20,7 @@ from lrpipe.solvers.inference import infer, total_squares
 from lrpipe.solvers.objective import Checkpoint, Objective
 from lrpipe.solvers.passes import Rows
 from lrpipe.solvers.penalised import choose_penalty, solve_penalised
+from lrpipe.solvers.predictor import make_predictor
 from lrpipe.solvers.problem import Problem, Solution
 from lrpipe.solvers.stochastic import descend_stochastic
 from lrpipe.stages.checks import review
@@ -60,20 +61,23 @@ class Training:
         return f" (dropped: {reasons}). {quoted(worst)} is missing most often: exclude it, or pass --missing impute."
 
 
-def choose_solver(problem: Problem, settings: Settings, folded: bool) -> str:
-    if problem.moments.complete:
-        return "exact" if settings.solver == "auto" else settings.solver
-    needs_moments = {
+def needing_moments(settings: Settings) -> str | None:
+    """An option that cannot do without complete moments, if there is one."""
+    options = {
         "--solver exact": settings.solver == "exact",
         "--alpha auto": settings.alpha == "auto",
         "--l1-ratio": settings.l1_ratio,
         "--errors robust": settings.errors == "robust",
         "--cluster": settings.cluster,
     }
-    for option in filter(needs_moments.get, needs_moments):
+    return next((option for option, given in options.items() if given), None)
+
+
+def choose_solver(problem: Problem, settings: Settings, folded: bool) -> str:
+    if not problem.moments.complete and (option := needing_moments(settings)):
         memory = memory_for(problem.basis.size, FOLDED_COPIES if folded else PLAIN_COPIES)
         raise InputError(f"With {len(problem):,} terms, {option} needs --memory {memory}. Without it, cg fits them.")
-    return "cg" if settings.solver == "auto" else settings.solver
+    return settings.solver if settings.solver != "auto" else "exact" if problem.moments.complete else "cg"
 
 
 def solve(problem: Problem, training: Training, solver: str, settings: Settings) -> Solution:
@@ -101,9 +105,10 @@ def train(training: Training, settings: Settings) -> Fitted:
     if training.design.intercept:
         coefficients[0] = linear.intercept(solution.correction)
     classical = solver == "exact" and not solution.alpha and not settings.half_life
-    inference = infer(problem, solution, training.rows, settings) if classical else None
+    predictor, origin = make_predictor(problem, linear)
+    inference = infer(problem, solution, training.rows, settings, origin) if classical else None
     total = total_squares(problem, solution)
-    importance, checks = review(problem, solution, training.sample)
+    importance, checks = review(problem, solution, training.sample, settings)
     stochastic_passes = solution.descent.epochs if solution.descent and solver in ("sgd", "minibatch") else 0
     return Fitted(
         coefficients=dict(zip(names, coefficients.tolist())),
@@ -124,16 +129,6 @@ def train(training: Training, settings: Settings) -> Fitted:
         path=solution.path,
         settings=without(settings, RESOURCES),
         design=training.design,
-        columns=problem.columns.tolist(),
-        predictor=Predictor(
-            shift=problem.basis.shift.tolist(),
-            gaps=problem.basis.gaps.tolist(),
-            labels=problem.basis.labels.to_lists(),
-            theta=linear.theta.tolist(),
-            unseen=linear.unseen.tolist(),
-            low=np.where(moments.low <= moments.high, moments.low, 0).tolist(),
-            high=np.where(moments.low <= moments.high, moments.high, 0).tolist(),
-            mean=problem.means.tolist(),
-            spread=problem.spreads.tolist(),
-        ),
+        columns=np.flatnonzero(origin >= 0)[np.searchsorted(origin[origin >= 0], problem.columns)].tolist(),
+        predictor=predictor,
     )

@@ -12,7 +12,7 @@ import numpy as np
 from lrpipe.model.design import Design
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import Record
-from lrpipe.runtime import paths
+from lrpipe.runtime import paths, progress
 from lrpipe.runtime.engine import Engine, start_engine
 from lrpipe.runtime.errors import InputError, LrpipeError
 from lrpipe.runtime.settings import SHAPES_MODEL, SHAPES_ROWS, Settings, given_options, make_settings
@@ -20,7 +20,7 @@ from lrpipe.sources.files import name_order
 from lrpipe.stages.ingest import FOLDED_COPIES, moment_limit
 from lrpipe.stages.pool import Pool, Totals
 from lrpipe.store.cache import Cached
-from lrpipe.store.manifest import Drop, Manifest
+from lrpipe.store.manifest import Drop, Manifest, Version
 from lrpipe.store.workspace import Workspace, checksum
 
 STAGES = ("ingest", "shuffle", "curves", "train", "evaluate", "report")
@@ -30,33 +30,49 @@ def digest(*values: object) -> str:
     return checksum(msgspec.json.encode(values))
 
 
+def _changed(now: Settings, before: Settings, names: Sequence[str]) -> list[str]:
+    return [name for name in names if getattr(now, name) != getattr(before, name)]
+
+
 class Update:
-    def __init__(self, workspace: Workspace, before: Manifest, manifest: Manifest, engine: Engine) -> None:
+    def __init__(
+        self, workspace: Workspace, before: Manifest, manifest: Manifest, settings: Settings, engine: Engine
+    ) -> None:
         self.workspace, self.before, self.manifest, self.engine = workspace, before, manifest, engine
-        self.settings = manifest.settings
+        self.settings = settings
         self.limit = moment_limit(self.settings, FOLDED_COPIES)
         self.seconds = dict.fromkeys(STAGES, 0.0)
         self.added: list[str] = []
         self.skipped: dict[str, str] = {}  # copies, and the drop that each repeats
         self.quarantined: dict[str, str] = {}  # new ones, and why
-        self.trusted: set[str] = set()  # contents that enter without a check
-        self.resettled = self.settings.subset(SHAPES_MODEL) != before.settings.subset(SHAPES_MODEL)
-        self.ungated = self.resettled  # whether the user asked for this change, so that it skips the gate
+        self.trusted: dict[str, Drop] = {}  # accepted drops that must be read again, by content
+        self.resettled = _changed(settings, before.settings, SHAPES_MODEL)
+        self.ungated = bool(self.resettled)  # whether the user asked for this change, so that it skips the gate
 
     @property
     def design(self) -> Design:
         assert self.manifest.design is not None
         return self.manifest.design
 
+    def _load(self, version: Version | None) -> tuple[Fitted, Record] | None:
+        try:
+            return (self.workspace.model(version), self.workspace.record(version)) if version else None
+        except InputError as error:  # a new version can be made without it
+            progress.note(str(error))
+            return None
+
     @functools.cached_property
     def live(self) -> tuple[Fitted, Record] | None:
-        version = self.before.version(self.before.live)
-        return (self.workspace.model(version), self.workspace.record(version)) if version else None
+        return self._load(self.before.version(self.before.live))
 
-    @property
-    def comparable(self) -> Fitted | None:
-        """The live model, if it reads the stored rows as they are now encoded."""
-        return self.live[0] if self.live and self.live[0].design == self.design else None
+    @functools.cached_property
+    def reference(self) -> tuple[Fitted, Record] | None:
+        """The version to compare with: the live one, unless a rollback has crossed a change of design."""
+        newest = next((version for version in reversed(self.before.versions) if not version.held), None)
+        if self.live and self.live[0].design == self.design:
+            return self.live
+        found = self._load(newest)
+        return found if found and found[0].design == self.design else None
 
     @functools.cached_property
     def learned(self) -> dict[str, tuple[Drop, float]]:
@@ -76,7 +92,10 @@ class Update:
     @property
     def is_current(self) -> bool:
         """Whether the newest version already has these inputs. A rollback holds as long as it does."""
-        return bool(self.manifest.versions) and self.manifest.versions[-1].inputs == self.inputs
+        if self.live is None or self.manifest.versions[-1].inputs != self.inputs:
+            return False
+        forgotten = {drop.content for drop in self.manifest.drops if drop.state == "forgotten"}
+        return not (self.ungated and any(drop.content in forgotten for drop in self.live[1].drops))
 
     def pool_of(self, drops: Sequence[Drop], factors: Sequence[float]) -> Pool:
         stored = [self.workspace.stored(self.manifest, drop) for drop in drops]
@@ -102,14 +121,14 @@ class Update:
         return self.pool.totals(self.earlier_totals)
 
     def commit(self) -> None:
-        if self.manifest == self.before:
-            return
-        self.workspace.commit(self.manifest)
+        cache = Cached(*self.cached("totals"))
         released = frozenset(f"drops/{self.before.folder_of(drop)}" for drop in self.before.drops)
-        self.before = copy.deepcopy(self.manifest)
+        if self.manifest != self.before:
+            if any(drop.state == "forgotten" and drop not in self.before.drops for drop in self.manifest.drops):
+                cache.remove()  # its samples hold rows of the forgotten drop
+            self.workspace.commit(self.manifest)
+            self.before = copy.deepcopy(self.manifest)
         if "totals" in vars(self):  # after the commit, so that an interrupted run starts from the same cache
-            cache = Cached(*self.cached("totals"))
-            cache.remove()
             with contextlib.suppress(OSError):
                 cache.save(self.totals.to_arrays())
         Cached(*self.cached("checkpoint")).remove()
@@ -140,18 +159,19 @@ def updating(location: str, data: Sequence[str] | None, options: Mapping[str, An
         manifest = copy.deepcopy(before)
         if data is not None:
             manifest.data, manifest.settings = [paths.absolute(entry) for entry in data], settings
-        if settings.subset(SHAPES_ROWS) != before.settings.subset(SHAPES_ROWS):
-            manifest.design = None
+        if changed := _changed(settings, before.settings, SHAPES_ROWS):
+            manifest.encoding = ""
+            manifest.design = manifest.design if set(changed) <= {"seed", "test_size", "bad_rows"} else None
         with start_engine(settings) as engine:
             if found is None:  # so that `retrain` can finish a first run that is killed
                 workspace.commit(before)
             workspace.sweep(before, keep_finished=True)
-            update = Update(workspace, before, manifest, engine)
+            update = Update(workspace, before, manifest, settings, engine)
             try:
                 engine.check_visible([workspace.url], "--workspace")
                 yield update
             except InputError:
-                workspace.sweep(update.before) if update.before.versions else workspace.delete()
+                workspace.sweep(update.before, keep_finished=not before.versions) if found else workspace.delete()
                 raise
             except (OSError, LrpipeError):
                 with contextlib.suppress(Exception):  # the storage may still be away

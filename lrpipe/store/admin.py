@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from lrpipe.runtime import progress
-from lrpipe.runtime.errors import InputError
+from lrpipe.runtime.errors import InputError, listed
 from lrpipe.sources.files import name_order
 from lrpipe.store.workspace import REPORT, Workspace
 
@@ -76,6 +76,9 @@ def rollback(workspace: Workspace, number: int | None) -> int:
         if (version := manifest.version(number)) is None:
             raise InputError(f"There is no version {number}. {workspace.shown} has 1 to {len(manifest.versions)}.")
         workspace.model(version)
+        forgotten = {drop.content for drop in manifest.drops if drop.state == "forgotten"}
+        if names := [drop.name for drop in workspace.record(version).drops if drop.content in forgotten]:
+            progress.note(f"Version {number} has learned from {listed(names)}, which you have since had forgotten.")
         manifest.live = number
         workspace.commit(manifest)
     return number

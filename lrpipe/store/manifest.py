@@ -18,7 +18,7 @@ class Drop(msgspec.Struct, frozen=True, omit_defaults=True):
     reason: str = ""
     stored: Contents | None = None  # None if it could not be read, or was forgotten
     arrival_rmse: float | None = None  # of the model that was live when it came
-    overruled: bool = False  # whether a user accepted it against the check
+    implausible: bool = False  # whether it failed the check on arrival, even if a user then accepted it
 
 
 class Seen(msgspec.Struct, frozen=True, array_like=True):
@@ -46,7 +46,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     data: list[str]
     settings: Settings
     design: Design | None = None
-    encoding: str = ""  # a hash of the design and of the settings that shape stored rows
+    encoding: str = ""  # a hash of the design and of the settings that shape stored rows; "" until they are read
     drops: list[Drop] = []  # in order of arrival
     files: dict[str, Seen] = {}
     versions: list[Version] = []

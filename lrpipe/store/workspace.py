@@ -19,7 +19,7 @@ from lrpipe.store.drop import COMPLETE, Contents, StoredDrop
 from lrpipe.store.manifest import WORKSPACE_FORMAT, WORKSPACE_VERSION, Drop, Manifest, Version
 
 MODEL, RECORD, REPORT = "model.json", "record.json", "report.html"
-_OURS = ("drops", "versions", "scratch", "cache", ".lock")
+_SWEPT = ("drops", "versions", "scratch")
 _ABANDONED_SECONDS = 24 * 3600
 
 
@@ -104,7 +104,7 @@ class Workspace:
 
     def delete(self) -> None:
         """Take back a first run that has published nothing."""
-        for name in (*_OURS[:-1], WORKSPACE_MARK, _OURS[-1]):
+        for name in (*_SWEPT, "cache", WORKSPACE_MARK, ".lock"):
             paths.remove(f"{self.url}/{name}")
         with contextlib.suppress(OSError):
             os.rmdir(self.url)
@@ -143,8 +143,8 @@ class Workspace:
             if checksum(content := paths.read(url)) == version.checksums[name]:
                 return content
         raise InputError(
-            f"{paths.shown(url)} is missing or has changed. Restore it, or make another version live "
-            f"with: lrpipe rollback {self.shown}"
+            f"{paths.shown(url)} is missing or has changed. Restore it, roll back to another version, "
+            f"or make a new one with: lrpipe retrain {self.shown}"
         )
 
     def model(self, version: Version) -> Fitted:
@@ -166,7 +166,7 @@ class Workspace:
         """
         wanted = {f"drops/{manifest.folder_of(drop)}" for drop in manifest.drops if drop.stored}
         wanted |= {f"versions/{version.folder}" for version in manifest.versions}
-        found = [f"{kind}/{name}" for kind in _OURS[:3] for name in paths.children(f"{self.url}/{kind}")]
+        found = [f"{kind}/{name}" for kind in _SWEPT for name in paths.children(f"{self.url}/{kind}")]
         for name in set(found) - wanted:
             url = f"{self.url}/{name}"
             ours = name in released or name.endswith(self._token)
