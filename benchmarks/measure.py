@@ -33,10 +33,16 @@ class Result:
         return self.output["seconds"]
 
 
-def dataset(name):
+def dataset(name, files="**/*"):
+    """The folder of a dataset, generated if need be, with `files` in the page cache."""
     folder = SCRATCH / re.sub(r"\W+", "-", name)
     if not folder.exists():
         subprocess.run([sys.executable, HERE / "datasets.py", name, folder], check=True)
+    buffer = bytearray(1 << 20)
+    for path in filter(Path.is_file, folder.glob(files)):
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
     return str(folder)
 
 

@@ -53,7 +53,7 @@ def duckdb_sums(data):
     names = [f"{name}::double" for name in rows.columns] + ["1::double"]
     upper = np.triu_indices(len(names))
     gram = np.zeros((len(names),) * 2)
-    gram[upper] = rows.aggregate(", ".join(f"sum({names[i]} * {names[j]})" for i, j in zip(*upper))).fetchone()
+    gram[upper] = rows.aggregate(", ".join(f"sum({names[i]} * {names[j]})" for i, j in zip(*upper))).fetchall()[0]
     return _solve(gram + np.triu(gram, 1).T)
 
 

@@ -15,7 +15,7 @@ Y = ("--target", "y")
 
 
 def twenty_million():
-    return f"{dataset('100M')}/[01].parquet"
+    return f"{dataset('100M', '[01].*')}/[01].parquet"
 
 
 def first_run(data, *options, workspace="ws", repeats=1):
@@ -43,7 +43,8 @@ def frameworks():
     data = dataset("100M")
     job, mine = "`fit`, 100M × 20", lrpipe("fit", data, *Y)
     compare(job, mine, "Spark `normal`", peer("spark", data), "30×")
-    compare(job, mine, "dask-ml L-BFGS", peer("dask_ml", data), "20×", 1e-3)
+    fifth = peer("dask_ml", twenty_million())  # all 100M rows would not fit its memory
+    compare(job, mine, "dask-ml L-BFGS (20M rows × 5)", replace(fifth, seconds=5 * fifth.seconds), "20×", 1e-2)
 
 
 def categories():
@@ -71,7 +72,7 @@ def text():
 
 
 def estimator():
-    data = f"{dataset('100M')}/0.parquet"
+    data = f"{dataset('100M', '0.*')}/0.parquet"
     mine = ours("estimator", data)
     for library, name in {"sklearn": "scikit-learn Ridge", "glum": "glum"}.items():
         compare("Estimator, 5M × 20 in memory", mine, name, peer("in_memory", data, library), "3×")
@@ -153,27 +154,37 @@ def _added(source):
     """A first run on a dataset, and the retrain after one more drop of 1M rows."""
     shutil.rmtree(WORK / "drops", ignore_errors=True)
     shutil.copytree(dataset(source), WORK / "drops", copy_function=os.link)
-    first = first_run("drops", *Y, "--memory", "768MB")
+    first = first_run("drops", *Y)
     os.link(f"{dataset('1M')}/0.parquet", WORK / "drops/new.parquet")
     return first, lrpipe("retrain", "ws", repeats=1)
 
 
 def retrain():
-    (first, added), (small, ten), (_, thousand) = _added("100M"), _added("10 drops"), _added("1000 drops")
-    alone("`run --memory 768MB`, 100M × 20", first, "Under 768 MB")
-    alone("`run --memory 768MB`, 10M × 20", small, "Time linear, memory flat")
+    (first, added), (_, ten), (_, thousand) = _added("100M"), _added("10 drops"), _added("1000 drops")
+    alone("`run`, 100M × 20", first, "Under 1 GB")
     alone("Its report", staged(first, "report"), "1.5 s")
-    first.output["model"] = ten.output["model"] = {}
+    first.output["model"] = ten.output["model"] = {}  # these learn other rows, so there are no answers to compare
     compare("1M more rows on 100M, stage time", staged(added), "The first run", staged(first), "20×")
     modelling = ("ingest", "shuffle", "curves", "train", "evaluate")
     compare("The same, without the report", staged(added, *modelling), "The first run", staged(first, *modelling))
     compare("1M more rows on 1,000 drops", staged(thousand), "On 10 drops", staged(ten), "0.5×")
 
 
+def budget():
+    for rows, files in {"10M": "0.parquet", "100M": "*.parquet"}.items():
+        result = first_run(f"{dataset('100M', files)}/{files}", *Y, "--memory", "768MB")
+        alone(f"`run --memory 768MB`, {rows} × 20, stage time", staged(result), "Under 768 MB; time linear")
+
+
 def workers():
-    data = dataset("1000 features")
+    data = f"{dataset('1000 features')}/[0-3].parquet"
     compare(
-        "Two workers, 1M × 1,000", ours("on_workers", data, 2), "One worker", ours("on_workers", data, 1), "1.7×", 0
+        "Two workers, 400,000 × 1,000",
+        ours("on_workers", data, 2),
+        "One worker",
+        ours("on_workers", data, 1),
+        "1.7×",
+        0,
     )
 
 
@@ -228,7 +239,7 @@ def shapes():
 
 
 JOBS = [exact, frameworks, categories, many_features, text, estimator, shuffle, curves, predict, gradient]
-JOBS += [online, wide, lasso, clustered, retrain, workers, small, shapes]
+JOBS += [online, wide, lasso, clustered, retrain, budget, workers, small, shapes]
 
 if __name__ == "__main__":
     row("Job", "lrpipe", "Beside", "Its time", "Ratio", "Target"), row(*["---"] * 6)

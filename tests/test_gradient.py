@@ -31,15 +31,15 @@ def textbook(X, y, numeric, orders, size, rate, alpha):
 @pytest.mark.parametrize("schedule", [{"learning_rate": 0.02}, {"decay": (3.0, 100.0)}])
 @pytest.mark.parametrize(("solver", "size"), [("batch", 205), ("sgd", 1), ("minibatch", 10)])
 def test_a_given_rate_gives_the_textbook_update(solver, size, schedule, alpha, monkeypatch):
-    frame, orders, mix = table(205), [], stream.Buffer.mix
+    frame, orders, mix = table(205), [], stream.Tile.mix
     frame.loc[::13, "a"] = np.nan
 
-    def spy(buffer, labels):
-        block, weights = mix(buffer, labels)
+    def spy(tile):
+        block, weights = mix(tile)
         orders.append(pd.Index(frame.y).get_indexer(block.target))
         return block, weights
 
-    monkeypatch.setattr(stream.Buffer, "mix", spy)
+    monkeypatch.setattr(stream.Tile, "mix", spy)
     model = lrpipe.fit(frame, target="y", solver=solver, epochs=3, alpha=alpha, **schedule)
     levels = pd.get_dummies(frame.g, drop_first=not alpha, dtype=float)
     X = np.c_[frame.a.fillna(frame.a.mean()), frame.a.isna(), frame.b, levels]

@@ -9,6 +9,7 @@ import numpy as np
 
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.labels import Labels
+from lrpipe.numerics.sampling import scatter_rows
 
 BLOCK_CELLS = 2_800_000
 
@@ -86,7 +87,8 @@ class Block:
     def take(self, rows: Array) -> "Block":
         by_column = self.values.flags.f_contiguous
         values = self.values.T.take(rows, axis=1).T if by_column else self.values.take(rows, axis=0)
-        return replace(self, values=values, codes=self.codes.take(rows, axis=0))
+        codes = self.codes.take(rows, axis=0) if self.codes.size else np.empty((len(rows), self.codes.shape[1]), "i4")
+        return replace(self, values=values, codes=codes)
 
     def recoded(self, labels: Labels) -> "Block":
         """The same rows, with codes that point into `labels`."""
@@ -106,10 +108,27 @@ class Block:
         codes = np.concatenate([block.recoded(labels).codes for block in blocks])
         return Block(blocks[0].layout, np.concatenate([block.values for block in blocks]), codes, labels)
 
+    def place(self, blocks: Iterable["Block"], places: Array) -> None:
+        """Fill this block: the nth row of `blocks` goes to `places[n]`."""
+        done = 0
+        for block in blocks:
+            where, done = places[done : done + len(block)], done + len(block)
+            scatter_rows(block.values, where, self.values)
+            if self.codes.size:
+                scatter_rows(block.recoded(self.labels).codes, where, self.codes)
+
+    @staticmethod
+    def blank(layout: Layout, rows: int, dtype: str, labels: Labels) -> "Block":
+        return Block(layout, np.empty((rows, layout.width), dtype), np.empty((rows, layout.code_width), "i4"), labels)
+
     @staticmethod
     def empty(layout: Layout) -> "Block":
-        labels = Labels.from_lists([[]] * layout.code_width)
-        return Block(layout, np.empty((0, layout.width), "f4"), np.empty((0, layout.code_width), "i4"), labels)
+        return Block.blank(layout, 0, "float32", Labels.from_lists([[]] * layout.code_width))
+
+
+def widest(blocks: Iterable[Block]) -> str:
+    """The type that holds the values of all the blocks."""
+    return "float64" if any(block.values.itemsize == 8 for block in blocks) else "float32"
 
 
 def _down_columns(reduction: np.ufunc, values: Array, start: float) -> Array:

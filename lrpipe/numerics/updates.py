@@ -50,7 +50,7 @@ def stochastic_steps(
     slots: Array,
     entries: Array,
     weights: Array,
-    rates: Array,
+    schedule: tuple[float, float, float],
     batch: int,
     implicit: float,
     ridge: Array,
@@ -60,7 +60,9 @@ def stochastic_steps(
     total: Array,
     costs: Array,
 ) -> int:
-    """One update of `theta` for each `batch` rows, at `rates`. Each row's cost before it goes to `costs`.
+    """One update of `theta` for each `batch` rows. Each row's cost before it goes to `costs`.
+
+    The rate of update t, counted from this call, is schedule[0] / (schedule[1] + schedule[2] × t).
 
     A row is `dense` (its last cell is the target) and `entries` at `slots` of theta. With `implicit`
     1, each row's step is damped as if the gradient were taken after it, so that no row can overshoot.
@@ -69,10 +71,10 @@ def stochastic_steps(
     """
     width, added, until = dense.shape[1] - 1, 0, stride
     pulls = np.empty(batch)
-    for update in range(len(rates)):
-        start = update * batch
+    for update in range(-(-len(dense) // batch)):
+        start, rate = update * batch, schedule[0] / (schedule[1] + schedule[2] * update)
         size = min(batch, len(dense) - start)
-        step = rates[update] / size
+        step = rate / size
         for i in range(start, start + size):
             residual = norm = shrinkage = 0.0
             for j in range(width):
@@ -89,7 +91,7 @@ def stochastic_steps(
             costs[i] = weight * residual * residual / 2
             pulls[i - start] = (residual - shrinkage) * (step * weight / (1 + implicit * step * weight * norm))
         for j in range(len(ridge)):
-            theta[j] -= rates[update] * ridge[j] * theta[j]
+            theta[j] -= rate * ridge[j] * theta[j]
         for i in range(start, start + size):
             pull = pulls[i - start]
             for j in range(width):

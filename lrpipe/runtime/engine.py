@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import numpy as np
+import pyarrow as pa
 import scipy.linalg  # noqa: F401  (its BLAS must be loaded before the thread limit is set)
 from threadpoolctl import ThreadpoolController
 
@@ -28,10 +30,12 @@ R = TypeVar("R")
 MB = 1_000_000
 LIBRARY_BYTES = 300 * MB  # the interpreter with NumPy, numba, Polars and Arrow at work
 PREFECT_BYTES = 180 * MB
-TASK_BYTES = 100 * MB  # one task's batches, or one pile and its permuted copy
+TASK_BYTES = 150 * MB  # one task's decoder, batches and blocks, or a run and its permuted copy
 FAN_IN = 4
 
 _blas = ThreadpoolController()
+# Once glibc has freed a block this large, it reuses smaller ones instead of faulting their pages in anew.
+np.empty(16 << 20, np.uint8)
 
 
 class Engine:
@@ -89,7 +93,9 @@ class Engine:
         from dask.local import get_async
 
         with ThreadPoolExecutor(self.threads) as pool, progress.cancelling():
-            return get_async(_in_context(pool), self.threads, graph, key)
+            result = get_async(_in_context(pool), self.threads, graph, key)
+        pa.default_memory_pool().release_unused()  # or the next stage's memory would come on top of the decoder's
+        return result
 
     def hold(self, load: Callable[[T], T], items: Sequence[T], size: int, mapped: bool) -> Sequence[T]:
         """Items that are cheap to read again: loaded once if they fit and are not mapped files."""

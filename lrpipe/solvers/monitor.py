@@ -23,9 +23,9 @@ class Monitor:
         }
 
     def add_rows(self, costs: Array) -> None:
-        first = self._every - int(self.seen) % self._every
-        ends = np.arange(first, len(costs) + 1, self._every)
-        sums = np.add.reduceat(np.append(costs, 0), np.append(0, ends))
+        ends = np.arange(self._every - int(self.seen) % self._every, len(costs) + 1, self._every)
+        sums, starts = np.zeros(len(ends) + 1), np.append(0, ends[ends < len(costs)])
+        sums[: len(starts)] = np.add.reduceat(costs, starts)
         sums[0] += self._partial
         self._keep(self.seen + ends, sums[:-1] / self._every)
         self.seen, self._partial = self.seen + len(costs), sums[-1]
@@ -37,10 +37,13 @@ class Monitor:
 
     def _keep(self, at: Array, costs: Array) -> None:
         self.latest = costs[-1] if len(costs) else self.latest
-        self._kept = np.hstack([self._kept, [at, costs]])
-        while (due := (self._kept[0] // self._every - 1) % self._stride == 0).sum() > POINTS:
+        self._kept = np.hstack([self._kept, self._due(np.array([at, costs]))])
+        while self._kept.shape[1] > POINTS:
             self._stride *= 2
-        self._kept = self._kept[:, due]
+            self._kept = self._due(self._kept)
+
+    def _due(self, points: Array) -> Array:
+        return points.compress((points[0] // self._every - 1) % self._stride == 0, axis=1)
 
     def points(self) -> tuple[list[int], list[float]]:
         return self._kept[0].astype(int).tolist(), self._kept[1].tolist()

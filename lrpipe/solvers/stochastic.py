@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.block import Block
 from lrpipe.numerics.updates import stochastic_steps
 from lrpipe.runtime import progress
 from lrpipe.runtime.engine import TASK_BYTES, read_ahead
@@ -15,13 +14,13 @@ from lrpipe.solvers.coordinates import Coordinates, textbook_coordinates, whiten
 from lrpipe.solvers.monitor import Monitor
 from lrpipe.solvers.objective import Checkpoint, Objective, State
 from lrpipe.solvers.problem import Solution
-from lrpipe.solvers.stream import Buffer, epoch_buffers
+from lrpipe.solvers.stream import Buffer, Tile, epoch_buffers
 
 TOLERANCE = 2e-4  # where to stop, as a share of the optimal cost
 CLOSE_ENOUGH = 1e-3  # what counts as converged when the epochs run out first
 TILE_CELLS = 600_000
 
-Tile = tuple[Array, Array, Array, Array, bool]  # the kernel's rows and weights; whether a buffer ends here
+Ready = tuple[Array, Array, Array, Array, bool]  # the kernel's rows and weights; whether a buffer ends here
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,18 +36,17 @@ class Trainer:
     monitor_every: int
     stride: int  # updates between two points of the average
 
-    def _tiles(self, buffers: Sequence[Buffer], depth: int) -> Iterator[Tile]:
-        """Buffers are mixed ahead on one thread, and their tiles transformed ahead on others."""
+    def _tiles(self, buffers: Sequence[Buffer], depth: int) -> Iterator[Ready]:
+        """Buffers are read ahead on one thread, and their tiles shuffled and transformed ahead on others."""
         labels = self.coordinates.basis.labels
         step = max(1, TILE_CELLS // len(self.coordinates.dense) // self.batch) * self.batch
 
-        def cut() -> Iterator[tuple[Block, Array, bool]]:
-            for block, weights in read_ahead(lambda buffer: buffer.mix(labels), buffers, 1):
-                for start in range(0, len(block), step):
-                    by_row = weights[start : start + step] / self.mean_weight
-                    yield block.slice(start, start + step), by_row, start + step >= len(block)
+        def prepare(item: tuple[Tile, bool]) -> Ready:
+            block, weights = item[0].mix()
+            return *self.coordinates.rows(block), weights / self.mean_weight, item[1]
 
-        return read_ahead(lambda tile: (*self.coordinates.rows(tile[0]), tile[1], tile[2]), cut(), depth)
+        loaded = read_ahead(lambda buffer: buffer.tiles(labels, step), buffers, 1)
+        return read_ahead(prepare, ((tile, tile is tiles[-1]) for tiles in loaded for tile in tiles), min(depth, 4))
 
     def train(self, state: State, buffers: Sequence[Buffer], average_after: int, depth: int) -> Iterator[State]:
         """The state after each buffer. Points enter the average once `average_after` rows are done."""
@@ -56,13 +54,13 @@ class Trainer:
         point, total = state["point"].copy(), state["total"].copy()
         updates, averaged, done = int(state["updates"]), float(state["averaged"]), 0
         for dense, slots, entries, weights, ends_buffer in self._tiles(buffers, depth):
-            counts = np.arange(updates, updates + -(-len(dense) // self.batch), dtype=np.float64)
-            rates = np.full(len(counts), self.rate) if self.decay is None else self.rate / (counts + self.decay)
-            stride = min(self.stride, len(counts)) if self.implicit and done >= average_after else 0
+            count = -(-len(dense) // self.batch)
+            schedule = (self.rate, 1.0, 0.0) if self.decay is None else (self.rate, self.decay + updates, 1.0)
+            stride = min(self.stride, count) if self.implicit and done >= average_after else 0
             costs = np.empty(len(dense))
-            rule = (rates, self.batch, float(self.implicit), c.ridge, c.ridge_per_row)
+            rule = (schedule, self.batch, float(self.implicit), c.ridge, c.ridge_per_row)
             averaged += stochastic_steps(dense, slots, entries, weights, *rule, point, stride, total, costs)
-            updates, done = updates + len(counts), done + len(dense)
+            updates, done = updates + count, done + len(dense)
             with np.errstate(all="ignore"):
                 monitor.add_rows(costs)
             if ends_buffer:

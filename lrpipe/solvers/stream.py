@@ -6,10 +6,29 @@ from dataclasses import dataclass
 import numpy as np
 
 from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.block import Block, Part
+from lrpipe.numerics.block import Block, Part, widest
 from lrpipe.numerics.labels import Labels
-from lrpipe.numerics.sampling import permutation, scatter_rows
+from lrpipe.numerics.sampling import permutation
 from lrpipe.solvers.passes import Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """Few enough rows to shuffle and transform within the cache."""
+
+    strips: list[Block]
+    seed: tuple[int, ...]
+
+    def mix(self) -> tuple[Block, Array]:
+        """The rows in a fresh random order, and their weights if they have any."""
+        first, count = self.strips[0], sum(map(len, self.strips))
+        order = permutation(count, np.random.default_rng(self.seed))
+        block = Block.blank(first.layout, count, widest(self.strips), first.labels)
+        block.place(self.strips, order)
+        weights = np.empty(count * any(len(strip.weights) for strip in self.strips))
+        if len(weights):
+            weights[order] = np.concatenate([strip.weights_or_ones() for strip in self.strips])
+        return block, weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,20 +40,21 @@ class Buffer:
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
 
-    def mix(self, labels: Labels) -> tuple[Block, Array]:
-        """The rows in a fresh random order, and their weights if they have any."""
+    def tiles(self, labels: Labels, rows: int) -> list[Tile]:
+        """Tiles of `rows` rows, each with a strip of every chunk. Stored rows are already in random order."""
         blocks = [block.recoded(labels) for part in self.parts for block in part.blocks()]
-        layout, count = blocks[0].layout, sum(map(len, blocks))
-        values = np.empty((count, layout.width), np.result_type(*{block.values.dtype for block in blocks}))
-        codes = np.empty((count, layout.code_width), np.int32)
-        weights = np.empty(count * any(len(block.weights) for block in blocks))
-        order = permutation(count, np.random.default_rng(self.seed))
-        for block, places in zip(blocks, np.split(order, np.cumsum([len(block) for block in blocks]))):
-            scatter_rows(block.values, places, values)
-            scatter_rows(block.codes, places, codes)
-            if len(weights):
-                weights[places] = block.weights_or_ones()
-        return Block(layout, values, codes, labels), weights
+        random, count = np.random.default_rng(self.seed), -(-self.rows // rows)
+        tiles, room = list[Tile](), 0
+        for turns in np.array([random.permutation(count) for _ in blocks]).T.tolist():
+            for block, turn in zip(blocks, turns):
+                start, stop = len(block) * turn // count, len(block) * (turn + 1) // count
+                while start < stop:
+                    if not room:
+                        tiles.append(Tile([], (*self.seed, len(tiles))))
+                    taken = min(stop - start, room or rows)
+                    tiles[-1].strips.append(block.slice(start, start + taken))
+                    start, room = start + taken, (room or rows) - taken
+        return tiles
 
 
 def epoch_buffers(rows: Rows, seed: int, epoch: int, least_rows: int) -> list[Buffer]:

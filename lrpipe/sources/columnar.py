@@ -1,9 +1,8 @@
-"""Parquet, Arrow IPC and in-memory tables."""
+"""Arrow IPC files and in-memory tables, and what they share with Parquet."""
 
 import abc
 import contextlib
 import functools
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +12,10 @@ import pyarrow as pa
 
 from lrpipe.numerics.block import block_rows
 from lrpipe.runtime import paths
-from lrpipe.runtime.engine import Engine, read_ahead
+from lrpipe.runtime.engine import Engine
 from lrpipe.runtime.errors import InputError, printable
 from lrpipe.sources.files import File
 from lrpipe.sources.table import Piece, Raw, tidy_names
-
-PIECE_ROWS = 1_000_000
-HUGE_GROUP_ROWS = 8_000_000
 
 
 def to_series(array: Any) -> pl.Series:
@@ -43,7 +39,7 @@ def _is_flat(field: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _readable(shown: str) -> Iterator[None]:
+def readable(shown: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError) as error:
@@ -53,8 +49,8 @@ def _readable(shown: str) -> Iterator[None]:
         raise InputError(f"{shown} is damaged or incomplete ({reason}). Write or copy it again.") from None
 
 
-def _raw(batches: Iterable[Any], positions: list[int], shown: str, first_row: int) -> Iterator[Raw]:
-    with _readable(shown):
+def as_raw(batches: Iterable[Any], positions: list[int], shown: str, first_row: int) -> Iterator[Raw]:
+    with readable(shown):
         for batch in batches:
             step = block_rows(len(positions))
             for start in range(0, batch.num_rows, step):
@@ -68,7 +64,7 @@ def _place(shown: str, first_row: int, row: int) -> str:
     return f"{shown}, row {first_row + row + 1}"
 
 
-class _Columnar(abc.ABC):
+class Columnar(abc.ABC):
     typed = True
 
     def __init__(self, shown: str, schema: Any) -> None:
@@ -89,72 +85,8 @@ class _Columnar(abc.ABC):
         return [to_series(columns[i][:rows]) if i in columns else None for i in range(len(self.names))]
 
 
-@functools.lru_cache(maxsize=16)
-def _footer(file: File) -> Any:
-    import pyarrow.parquet as pq
-
-    with _readable(file.shown), _arrow_file(file) as source:
-        return pq.read_metadata(source)
-
-
-def _arrow_file(file: File) -> Any:
+def arrow_file(file: File) -> Any:
     return paths.open_reader(file.url) if paths.is_remote(file.url) else pa.OSFile(file.url)
-
-
-@dataclass(frozen=True)
-class ParquetPiece:
-    file: File
-    groups: list[int]
-    first_row: int
-    rows: int
-
-    def read(self, columns: Mapping[int, bool], rows: int | None = None) -> Iterator[Raw]:
-        import pyarrow.parquet as pq
-
-        footer, positions = _footer(self.file), sorted(columns)
-        huge = self.rows > HUGE_GROUP_ROWS and rows is None  # it cannot be split, so decode it ahead
-        with _readable(self.file.shown), _arrow_file(self.file) as source:
-            names = footer.schema.to_arrow_schema().names
-            reader = pq.ParquetFile(
-                source,
-                metadata=footer,
-                read_dictionary=[names[i] for i in positions if not columns[i] and rows is None],
-                pre_buffer=False,
-                buffer_size=(32 << 20 if paths.is_remote(self.file.url) else 4 << 20) // max(len(positions), 8),
-                coerce_int96_timestamp_unit="us",
-                page_checksum_verification=True,
-            )
-            wanted = [names[i] for i in positions]
-            batches = reader.iter_batches(rows or block_rows(len(wanted)), self.groups, wanted, use_threads=False)
-            if huge:
-                decoded = batches
-                ahead = read_ahead(lambda _: next(decoded, None), itertools.count(), 1)
-                batches = itertools.takewhile(lambda batch: batch is not None, ahead)
-            yield from _raw(batches, positions, self.file.shown, self.first_row)
-
-
-class ParquetTable(_Columnar):
-    def __init__(self, file: File) -> None:
-        footer = _footer(file)
-        with _readable(file.shown):
-            super().__init__(file.shown, footer.schema.to_arrow_schema())
-        self._file = file
-        self._sizes = [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
-
-    def _head(self, positions: list[int], rows: int) -> Iterator[Raw]:
-        piece = ParquetPiece(self._file, list(range(len(self._sizes))), 0, 0)
-        return piece.read(dict.fromkeys(positions, True), rows)
-
-    def pieces(self, engine: Engine) -> list[Piece]:
-        pieces: list[Piece] = []
-        groups, first, rows = [], 0, 0
-        for group, size in enumerate(self._sizes):
-            groups.append(group)
-            rows += size
-            if rows >= min(PIECE_ROWS, 8 * block_rows(len(self.names))) or group == len(self._sizes) - 1:
-                pieces.append(ParquetPiece(self._file, groups, first, rows))
-                groups, first, rows = [], first + rows, 0
-        return pieces
 
 
 @dataclass(frozen=True)
@@ -166,12 +98,12 @@ class IpcPiece:
     def read(self, columns: Mapping[int, bool]) -> Iterator[Raw]:
         positions = sorted(columns)
         with _ipc(self.file) as (_, batches):
-            yield from _raw((batch.select(positions) for batch in batches), positions, self.file.shown, 0)
+            yield from as_raw((batch.select(positions) for batch in batches), positions, self.file.shown, 0)
 
 
 @contextlib.contextmanager
 def _ipc(file: File) -> Iterator[tuple[Any, Iterable[Any]]]:
-    with _readable(file.shown), _arrow_file(file) as source:
+    with readable(file.shown), arrow_file(file) as source:
         if paths.read(file.url, 0, 6) == b"ARROW1":
             reader = pa.ipc.open_file(source)
             yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
@@ -180,7 +112,7 @@ def _ipc(file: File) -> Iterator[tuple[Any, Iterable[Any]]]:
             yield reader.schema, reader
 
 
-class IpcTable(_Columnar):
+class IpcTable(Columnar):
     def __init__(self, file: File) -> None:
         with _ipc(file) as (schema, _):
             super().__init__(file.shown, schema)
@@ -204,7 +136,7 @@ class MemoryPiece:
 
     def read(self, columns: Mapping[int, bool]) -> Iterator[Raw]:
         positions = sorted(columns)
-        return _raw(self.table.select(positions).to_batches(), positions, MemoryTable.SHOWN, self.first_row)
+        return as_raw(self.table.select(positions).to_batches(), positions, MemoryTable.SHOWN, self.first_row)
 
 
 def _as_arrow(table: Any) -> Any:
@@ -218,7 +150,7 @@ def _as_arrow(table: Any) -> Any:
     return table.to_arrow() if isinstance(table, pl.DataFrame) else pa.table(table)
 
 
-class MemoryTable(_Columnar):
+class MemoryTable(Columnar):
     SHOWN = "The table"
 
     def __init__(self, table: Any) -> None:

@@ -168,19 +168,27 @@ class Text:
         if not quoting or b'"' not in data:
             ends = int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10))
             return ends, 0, {0: (data.index(b"\n"), 0)} if ends else {}
-        positions, odd, quotes = _line_ends(data)
+        places, odd, quotes = _line_ends(data)
         firsts = {parity: np.flatnonzero(odd == parity)[:1] for parity in (0, 1)}
         return (
-            len(positions),
+            len(places),
             quotes,
-            {p: (int(positions[i[0]]), int(i[0])) for p, i in firsts.items() if len(i)},
+            {p: (int(places[i[0]]), int(i[0])) for p, i in firsts.items() if len(i)},
         )
+
+
+def positions(array: Array, byte: int) -> Array:
+    """Where a byte occurs. Going by slices keeps the comparison's result in the cache."""
+    found = [
+        np.flatnonzero(array[start : start + (1 << 18)] == byte) + start for start in range(0, len(array), 1 << 18)
+    ]
+    return np.concatenate(found) if found else np.empty(0, np.int64)
 
 
 def _line_ends(data: bytes) -> tuple[Array, Array, int]:
     """Where lines end, whether an odd number of quotes precedes each end, and the number of quotes."""
     array = np.frombuffer(data, np.uint8)
-    ends, quotes = np.flatnonzero(array == 10), np.flatnonzero(array == 34)
+    ends, quotes = positions(array, 10), positions(array, 34)
     return ends, np.searchsorted(quotes, ends) % 2, len(quotes)
 
 

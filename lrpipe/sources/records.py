@@ -12,7 +12,7 @@ from lrpipe.numerics.jit import exact_kernel
 from lrpipe.runtime import limits
 from lrpipe.runtime.errors import InputError, counted
 from lrpipe.sources.header import Header, split_fields
-from lrpipe.sources.lines import Slab, too_long
+from lrpipe.sources.lines import Slab, positions, too_long
 
 START, STOP, LINE, FIELDS, FILLED, STRAY = range(6)
 _TOTAL = re.compile(r"(grand |overall )?totals?:?", re.IGNORECASE)
@@ -89,7 +89,7 @@ def _text(data: bytes, record: Array) -> str:
 def check_records(slab: Slab, header: Header, shown: str) -> Records:
     data = slab.data if slab.data.endswith(b"\n") else slab.data + b"\n"
     array = np.frombuffer(data, np.uint8)
-    ends = np.flatnonzero(array == 10)
+    ends = positions(array, 10)
     every = np.empty((len(ends) + 1, 6), np.int32)
     count = _scan(array, ends, ord(header.delimiter), every)
     if count < 0:

@@ -24,9 +24,10 @@ from lrpipe.runtime.errors import InputError, quoted, suggestion
 from lrpipe.runtime.settings import Reading
 from lrpipe.sources import numbers, times
 from lrpipe.sources.cells import Converter
-from lrpipe.sources.columnar import IpcTable, MemoryTable, ParquetTable
+from lrpipe.sources.columnar import IpcTable, MemoryTable
 from lrpipe.sources.files import File
 from lrpipe.sources.lines import Text
+from lrpipe.sources.parquet import ParquetTable
 from lrpipe.sources.table import SAMPLE_ROWS, Piece, Table
 from lrpipe.sources.text import DelimitedTable, JsonTable
 

@@ -139,9 +139,10 @@ def _drop_points(update: Update, model: Fitted) -> list[DropPoint]:
     block, counts = sample.block, sample.counts.sum(axis=1)
     squares = np.bincount(sample.drop_of_rows(), (model.linear.predict(block) - block.target) ** 2, len(counts))
     spreads = np.array(model.predictor.spread[1 : 1 + len(basis.shift)])
-    centred = np.nan_to_num(block.values[:, : len(basis.shift)] - basis.shift, copy=False)
     sums = np.zeros((len(counts), len(spreads)))
-    sums[counts > 0] = np.add.reduceat(centred, (np.cumsum(counts) - counts)[counts > 0])
+    for i, rows in enumerate(np.split(block.values[:, : len(spreads)], np.cumsum(counts)[:-1])):
+        seen = ~np.isnan(rows)
+        sums[i] = rows.sum(axis=0, dtype=np.float64, where=seen) - seen.sum(axis=0) * basis.shift
     shifts = np.abs(sums / np.where(spreads > 0, spreads, np.inf)).max(axis=1)
     return [
         DropPoint(

@@ -6,7 +6,7 @@ chunks with a hypergeometric draw from every run and permutes that. Every order 
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -14,10 +14,10 @@ import numpy as np
 
 from lrpipe.model.encoder import Tally
 from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.block import Block, Layout
+from lrpipe.numerics.block import Block, Layout, widest
 from lrpipe.numerics.labels import Labels
 from lrpipe.numerics.moments import Moments
-from lrpipe.numerics.sampling import GROUPS, deal, permutation, places_by_group, scatter_rows
+from lrpipe.numerics.sampling import GROUPS, deal, permutation, places_by_group
 from lrpipe.runtime import limits, paths
 from lrpipe.runtime.engine import Engine
 from lrpipe.runtime.errors import InputError
@@ -27,7 +27,7 @@ from lrpipe.stages.profile import Profile
 from lrpipe.store.chunks import CHUNK_BYTES
 from lrpipe.store.drop import Contents, StoredDrop
 
-RUN_BYTES = 24 << 20
+RUN_BYTES = 20 << 20
 PILE_CHUNKS = 8
 
 
@@ -62,24 +62,11 @@ def _narrowed(block: Block) -> Block:
     return replace(block, values=narrow)
 
 
-def _place(blocks: Iterator[Block], places: Array, out: Block) -> None:
-    done = 0
-    for block in blocks:
-        where, done = places[done : done + len(block)], done + len(block)
-        scatter_rows(block.values, where, out.values)
-        if out.layout.code_width:
-            scatter_rows(block.recoded(out.labels).codes, where, out.codes)
-
-
-def _blank(layout: Layout, rows: int, dtype: str, labels: Labels) -> Block:
-    return Block(layout, np.empty((rows, layout.width), dtype), np.empty((rows, layout.code_width), "i4"), labels)
-
-
 def _permuted(held: list[tuple[Block, Array]], random: np.random.Generator) -> Run:
     blocks, groups = [block for block, _ in held], np.concatenate([groups for _, groups in held])
-    dtype = max(block.values.dtype.name for block in blocks)
-    out = _blank(blocks[0].layout, len(groups), dtype, Labels.union([block.labels for block in blocks]))
-    _place(iter(blocks), places_by_group(groups, random), out)
+    dtype = widest(blocks)
+    out = Block.blank(blocks[0].layout, len(groups), dtype, Labels.union([block.labels for block in blocks]))
+    out.place(blocks, places_by_group(groups, random))
     return Run(np.bincount(groups, minlength=GROUPS), dtype, out.labels, out)
 
 
@@ -136,11 +123,11 @@ def _second_pass(
         start = pile.first_chunk * drop.contents.chunk_rows
         out = runs[0].read(layout, start, start + bounds[-1])
     else:
-        out = _blank(layout, bounds[-1], drop.contents.dtype, labels)
+        out = Block.blank(layout, bounds[-1], drop.contents.dtype, labels)
         random = np.random.default_rng([salt, pile.first_chunk, 1])
         for first, starts, counts in zip(bounds, pile.starts.tolist(), pile.counts.tolist()):
             draws = (run.read(layout, at, at + count) for run, at, count in zip(runs, starts, counts) if count)
-            _place(draws, first + permutation(sum(counts), random).astype(np.int64), out)
+            out.place(draws, permutation(sum(counts), random) + np.int32(first))
     drop.values.write(pile.first_chunk, out.values)
     drop.codes.write(pile.first_chunk, out.codes)
     return [summarise_blocks(layout, limit, [out.slice(a, b)] if b > a else []) for a, b in itertools.pairwise(bounds)]

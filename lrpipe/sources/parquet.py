@@ -1,0 +1,114 @@
+"""Parquet files, a few row groups to a piece."""
+
+import contextlib
+import functools
+import itertools
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from lrpipe.numerics.block import block_rows
+from lrpipe.runtime import paths
+from lrpipe.runtime.engine import Engine, read_ahead
+from lrpipe.sources.columnar import Columnar, arrow_file, as_raw, readable
+from lrpipe.sources.files import File
+from lrpipe.sources.table import Piece, Raw
+
+PIECE_ROWS = 1_000_000
+HUGE_GROUP_ROWS = 8_000_000
+OPEN_PAGE_BYTES = 40 << 20  # the decoder holds about three times the open pages of all its columns
+PAGE_BYTES = 1 << 20
+
+
+@functools.lru_cache(maxsize=4)
+def _footer(file: File) -> tuple[Any, Any]:
+    import pyarrow.parquet as pq
+
+    with readable(file.shown), arrow_file(file) as source:
+        footer = pq.read_metadata(source)
+        return footer, footer.schema.to_arrow_schema()
+
+
+@dataclass(frozen=True)
+class ParquetPiece:
+    file: File
+    groups: list[int]
+    first_row: int
+    rows: int
+
+    def read(self, columns: Mapping[int, bool], head: int | None = None) -> Iterator[Raw]:
+        """With `head`, only that many rows are wanted."""
+        import pyarrow.parquet as pq
+
+        (footer, schema), positions, shown = _footer(self.file), sorted(columns), self.file.shown
+        names, step = schema.names, head or block_rows(len(positions))
+        with readable(shown), arrow_file(self.file) as source:
+            reader = pq.ParquetFile(
+                source,
+                metadata=footer,
+                read_dictionary=[names[i] for i in positions if not columns[i]],
+                pre_buffer=False,
+                buffer_size=(1 << 20) if paths.is_remote(self.file.url) else 1 << 14,
+                coerce_int96_timestamp_unit="us",
+                page_checksum_verification=True,
+            )
+            decode = functools.partial(reader.iter_batches, step, use_threads=False)
+            largest = max((footer.row_group(i).total_byte_size for i in self.groups), default=0)
+            width = OPEN_PAGE_BYTES // min(largest // max(footer.num_columns, 1) + 1, PAGE_BYTES)
+            sets = [[names[i] for i in positions[start : start + width]] for start in range(0, len(positions), width)]
+            if len(sets) <= 1:
+                batches = decode(self.groups, [names[i] for i in positions])
+            elif head:
+                batches = [_side_by_side([next(decode(self.groups, each)) for each in sets])]
+            else:
+                batches = (b for group in self.groups for b in _by_sets(decode([group], each) for each in sets))
+            if self.rows > HUGE_GROUP_ROWS:  # it cannot be split, so decode it ahead
+                decoded = iter(batches)
+                ahead = read_ahead(lambda _: next(decoded, None), itertools.count(), 1)
+                batches = itertools.takewhile(lambda batch: batch is not None, ahead)
+            yield from as_raw(batches, positions, shown, self.first_row)
+
+
+def _side_by_side(batches: list[Any]) -> Any:
+    columns = [column for batch in batches for column in batch.columns]
+    return pa.RecordBatch.from_arrays(columns, [name for batch in batches for name in batch.schema.names])
+
+
+def _by_sets(decoders: Iterator[Iterator[Any]]) -> Iterator[Any]:
+    """Batches of more columns than can be decoded at once. Each set of them goes through a temporary file."""
+    with tempfile.TemporaryDirectory(prefix="lrpipe-") as folder, contextlib.ExitStack() as stack:
+        streams = []
+        for i, batches in enumerate(decoders):
+            if (first := next(batches, None)) is None:
+                return
+            with pa.ipc.new_stream(f"{folder}/{i}", first.schema) as writer:
+                for batch in itertools.chain([first], batches):
+                    writer.write(batch)
+            streams.append(pa.ipc.open_stream(stack.enter_context(pa.OSFile(f"{folder}/{i}"))))
+        yield from map(_side_by_side, map(list, zip(*streams, strict=True)))
+
+
+class ParquetTable(Columnar):
+    def __init__(self, file: File) -> None:
+        footer, schema = _footer(file)
+        super().__init__(file.shown, schema)
+        self._file = file
+        self._sizes = [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
+
+    def _head(self, positions: list[int], rows: int) -> Iterator[Raw]:
+        piece = ParquetPiece(self._file, list(range(len(self._sizes))), 0, 0)
+        return piece.read(dict.fromkeys(positions, True), rows)
+
+    def pieces(self, engine: Engine) -> list[Piece]:
+        pieces: list[Piece] = []
+        groups, first, rows = [], 0, 0
+        for group, size in enumerate(self._sizes):
+            groups.append(group)
+            rows += size
+            if rows >= min(PIECE_ROWS, 7 * block_rows(len(self.names))) or group == len(self._sizes) - 1:
+                pieces.append(ParquetPiece(self._file, groups, first, rows))
+                groups, first, rows = [], first + rows, 0
+        return pieces
