@@ -33,9 +33,13 @@ class Levels(NamedTuple):
         if distinct.dtype.is_integer():
             return cls(codes, distinct.cast(pl.String).fill_null(MISSING))
         raw = distinct.cast(pl.String).fill_null(MISSING)
-        if not raw.str.contains(r"^\s|\s$|\.0+$|^(|true|TRUE|false|FALSE|\(missing\).*)$").any():
+        labels = raw.str.strip_chars()
+        if labels.str.contains(".0", literal=True).any():
+            labels = labels.str.replace(r"^(-?(?:0|[1-9]\d*))\.0+$", "${1}")
+        if (labels.str.len_bytes() <= 5).any():
+            labels = labels.replace(_RESPELLED)
+        if not distinct.null_count() and labels.equals(raw):
             return cls(codes, raw)
-        labels = raw.str.strip_chars().str.replace(r"^(-?(?:0|[1-9]\d*))\.0+$", "${1}").replace(_RESPELLED)
         merged, labels = factorise(labels)
         return cls(codes if len(labels) == len(raw) else merged.take(codes), labels)
 

@@ -1,5 +1,6 @@
 """Mergeable float64 moments: all that a least-squares fit needs to know about some rows."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -90,7 +91,7 @@ class Moments:
         if np.array_equal(columns, np.arange(side)):
             gram[:side, :side] += moved
         else:
-            gram[np.ix_(columns, columns)] += moved
+            tiles.add_at(moved, columns, gram)
 
     def to_arrays(self, prefix: str) -> dict[str, Any]:
         """For storage. Products of two levels are mostly zero, so only the others are kept."""
@@ -158,12 +159,25 @@ def moments_of(block: Block, limit: int, weights: Array | None = None) -> Moment
     side = basis.size if basis.size <= limit else basis.dense
     gram, tally = np.zeros((side, side)), np.zeros((basis.size - basis.dense, 3))
     if layout.scales:
-        pairs = gram if side > basis.dense else gram[:0]
-        arguments = (basis.shift, basis.gaps, weights, layout.scale_array, basis.starts, tally, pairs)
-        tiles.add_levels(block.values, block.codes, *arguments)
-        gram += np.tril(gram, -1).T
+        _add_levels(block, basis, weights, gram, tally)
     gram[: basis.dense, : basis.dense] = _dense_gram(block, basis, weights)
     return Moments(basis, len(block), gram, tally, low, high, log_weights)
+
+
+def _add_levels(block: Block, basis: Basis, weights: Array, gram: Array, tally: Array) -> None:
+    dense, scales = basis.dense, block.layout.scales
+    cross = np.zeros((len(gram) - dense, -(-dense // 4) * 4))
+    arguments = (basis.shift, basis.gaps, weights, block.layout.scale_array, basis.starts - dense)
+    tiles.add_levels(block.values, block.codes, *arguments, tally, cross)
+    if not len(cross):
+        return
+    gram[dense:, :dense], gram[:dense, dense:] = cross[:, :dense], cross[:, :dense].T
+    np.fill_diagonal(gram[dense:, dense:], tally[:, 2])
+    for e, f in itertools.combinations(range(len(scales)), 2):
+        parts = [weights] * bool(len(weights)) + [block.values[:, j] for j in (scales[e], scales[f]) if j >= 0]
+        pairs = np.zeros((basis.labels.sizes[e], basis.labels.sizes[f]))
+        tiles.add_pairs(block.codes, e, f, np.prod(parts, axis=0, dtype=np.float64) if parts else weights, pairs)
+        gram[basis.levels(e), basis.levels(f)], gram[basis.levels(f), basis.levels(e)] = pairs, pairs.T
 
 
 def _centres(block: Block) -> Array:

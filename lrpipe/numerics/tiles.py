@@ -73,33 +73,49 @@ def add_levels(
     scales: Array,
     starts: Array,
     tally: Array,
-    gram: Array,
+    cross: Array,
 ) -> None:
-    """Add each row to the tally of its levels and, unless `gram` is empty, to their rows of it.
+    """Add each row to the tally of its levels and, unless `cross` is empty, its dense columns to theirs.
 
-    Only the lower triangle is filled. `starts` are the factors' first columns in `gram`.
+    `starts` are the factors' first rows in both. A width of `cross` that is a multiple of 4 is fastest.
     """
-    numbers, first = len(shift), starts[0]
-    dense = np.ones(first)
-    for i in range(len(values)):
-        weight = weights[i] if len(weights) else 1.0
-        if len(gram):
-            for j in range(numbers):
-                dense[1 + j] = np.float64(values[i, j]) - shift[j]
-            for g in range(len(gaps)):
-                missing = dense[1 + gaps[g]] != dense[1 + gaps[g]]
-                dense[1 + numbers + g] = 1.0 if missing else 0.0
-                dense[1 + gaps[g]] = 0.0 if missing else dense[1 + gaps[g]]
+    width = cross.shape[1] if len(cross) else 0
+    tile, dense = np.zeros((width, TILE_ROWS)), np.zeros((TILE_ROWS, width))
+    entries, weighted = np.empty(TILE_ROWS), np.empty(TILE_ROWS)
+    for start in range(0, len(values), TILE_ROWS):
+        count = min(TILE_ROWS, len(values) - start)
+        if width:
+            _load(values, shift, gaps, start, count, tile)
+        for j in range(width):
+            for i in range(count):
+                dense[i, j] = tile[j, i]
         for f in range(len(scales)):
-            column = starts[f] + codes[i, f]
-            value = np.float64(values[i, scales[f]]) if scales[f] >= 0 else 1.0
-            tally[column - first, 0] += 1.0
-            tally[column - first, 1] += weight * value
-            tally[column - first, 2] += weight * value * value
-            if len(gram):
-                row, weighted = gram[column], weight * value
-                for j in range(first):
-                    row[j] += weighted * dense[j]
-                for e in range(f + 1):
-                    other = np.float64(values[i, scales[e]]) if scales[e] >= 0 else 1.0
-                    row[starts[e] + codes[i, e]] += weighted * other
+            levels, sums, rows = codes[start : start + count, f], tally[starts[f] :], cross[starts[f] :]
+            multipliers, own_weights = values[start : start + count, scales[f]], weights[start : start + count]
+            for i in range(count):
+                entries[i] = np.float64(multipliers[i]) if scales[f] >= 0 else 1.0
+            for i in range(count):
+                weighted[i] = entries[i] * own_weights[i] if len(weights) else entries[i]
+            for i in range(count):
+                level, w = np.uint32(levels[i]), weighted[i]
+                sums[level, 0] += 1.0
+                sums[level, 1] += w
+                sums[level, 2] += w * entries[i]
+                for j in range(width):
+                    rows[level, j] += w * dense[i, j]
+
+
+@exact_kernel(20_000)
+def add_pairs(codes: Array, first: int, second: int, products: Array, out: Array) -> None:
+    """Add each row's product, or 1 if there are none, to the cell of its levels in two factors."""
+    for i in range(len(codes)):
+        out[np.uint64(codes[i, first]), np.uint64(codes[i, second])] += products[i] if len(products) else 1.0
+
+
+@exact_kernel(50_000)
+def add_at(square: Array, places: Array, out: Array) -> None:
+    """Add a matrix to the rows and columns of `out` that `places` names."""
+    for i in range(len(places)):
+        row = out[places[i]]
+        for j in range(len(places)):
+            row[places[j]] += square[i, j]

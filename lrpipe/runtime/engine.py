@@ -50,6 +50,7 @@ class Engine:
         self.spare_bytes = parse_size(settings.memory) - self._fixed
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self.threads = settings.threads or cores or 1
+        self._pools: dict[int, ThreadPoolExecutor] = {}
         self.plan(TASK_BYTES)
 
     def plan(self, task_bytes: int, purpose: str = "This job") -> None:
@@ -92,8 +93,14 @@ class Engine:
     def _compute(self, graph: dict[Any, Any], key: Any) -> Any:
         from dask.local import get_async
 
-        with ThreadPoolExecutor(self.threads) as pool, progress.cancelling():
-            result = get_async(_in_context(pool), self.threads, graph, key)
+        # The same threads serve every graph: allocators keep memory for each thread, even one that has ended.
+        pool = self._pools.setdefault(self.threads, ThreadPoolExecutor(self.threads))
+        try:
+            with progress.cancelling():
+                result = get_async(_in_context(pool), self.threads, graph, key)
+        except BaseException:
+            self._pools.pop(self.threads).shutdown()  # no task may go on writing after the clean-up
+            raise
         pa.default_memory_pool().release_unused()  # or the next stage's memory would come on top of the decoder's
         return result
 

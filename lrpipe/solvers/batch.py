@@ -46,7 +46,9 @@ def descend(
         if settings.textbook and state["cost"] > state["previous"] * (1 + 1e-6) + objective.floor:
             objective.diverged(float(state["cost"]))  # a stable rate never raises a quadratic cost
         monitor.add_pass(float(state["cost"]))
-        return objective.finish(state["beta"], int(state["steps"]), CLOSE_ENOUGH, monitor)
+        return objective.finish(
+            state["beta"], float(state["cost"]), state["gradient"], int(state["steps"]), CLOSE_ENOUGH, monitor
+        )
 
 
 def _evaluated(objective: Objective, beta: Array) -> State:

@@ -122,8 +122,9 @@ class Objective:
         grown = f"rose from {self.baseline:.3g} to {cost:.3g}" if np.isfinite(cost) else "overflowed"
         raise InputError(f"Training diverged: the cost {grown}, because the steps are too long. {remedy}.")
 
-    def finish(self, beta: Array, epochs: int, tolerance: float, monitor: Monitor) -> Solution:
-        cost, gradient = self.at(beta)
+    def finish(
+        self, beta: Array, cost: float, gradient: Array, epochs: int, tolerance: float, monitor: Monitor
+    ) -> Solution:
         self.check(cost, 1.5)
         excess, complete = self.excess(cost, gradient), self.problem.moments.complete
         descent = Descent(epochs, excess <= tolerance, excess if complete else None, *monitor.points())

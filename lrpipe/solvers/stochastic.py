@@ -126,10 +126,10 @@ def descend_stochastic(objective: Objective, start: Array, checkpoint: Checkpoin
             state |= {"epoch": np.array(epoch + 1), "buffer": np.array(0)}
             point = state["total"] / state["averaged"] if state["averaged"] else state["point"]
             beta = problem.beta(coordinates.to_theta(point))
-            if epoch + 1 == most or (
-                epoch and not settings.epochs and objective.excess(*objective.at(beta)) <= TOLERANCE
-            ):
-                return objective.finish(beta, epoch + 1, CLOSE_ENOUGH, Monitor(1, state))
+            if epoch + 1 == most or (epoch and not settings.epochs):
+                cost, gradient = objective.at(beta)
+                if epoch + 1 == most or objective.excess(cost, gradient) <= TOLERANCE:
+                    return objective.finish(beta, cost, gradient, epoch + 1, CLOSE_ENOUGH, Monitor(1, state))
 
 
 def _epoch(trainer: Trainer, objective: Objective, state: State, buffers: list[Buffer], after: int) -> Iterator[State]:

@@ -69,7 +69,7 @@ class MatrixPart:
             [load_rows(array, self.start, self.stop) for array in self.arrays],
             self.design.layout,
         )
-        for start in range(0, self.rows, step := block_rows(layout.width)):
+        for start in range(0, self.rows, step := block_rows(layout.width) // (2 if self.single else 4)):
             features, *others = (array[start : start + step] for array in arrays)
             order: Any = "F" if features.strides[0] < features.strides[1] else "C"
             values = np.empty((len(features), layout.width), np.float32 if self.single else np.float64, order)

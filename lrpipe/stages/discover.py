@@ -110,7 +110,7 @@ def _named(update: Update, name: str) -> list[Drop]:
     drops = [drop for drop in manifest.drops if drop.name == match or drop.content == content]
     if content and not drops:  # a file that no run has got through
         drops = [Drop(match, content, "quarantined")]
-    return sorted(drops[::-1], key=lambda drop: drop.content != content)
+    return sorted(drops, key=lambda drop: drop.content == content)[::-1]
 
 
 def forget(update: Update, name: str) -> None:
