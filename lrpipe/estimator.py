@@ -133,7 +133,7 @@ class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         parts = self._parts(X, y, sample_weight, settings, not direct or settings.alpha == "auto", 0)
         design = parts[0].design
         with start_engine(settings) as engine, contextlib.ExitStack() as stack:
-            plan_memory(engine, design, 0, limit)
+            plan_memory(engine, design, 0, limit, parts[0].folded)
             if direct:
                 training = summarise(design, parts, settings, limit, engine)
             else:

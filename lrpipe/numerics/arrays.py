@@ -23,13 +23,14 @@ def checksum(content: Any) -> bytes:
     return int(google_crc32c.value(np.frombuffer(content, np.uint8))).to_bytes(4, "little")
 
 
-def pack(arrays: dict[str, Any]) -> bytes:
+def pack(arrays: dict[str, Any]) -> memoryview:
     """A MessagePack map from name to type, shape and bytes, followed by its checksum."""
     plain = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    content = msgspec.msgpack.encode(
-        {name: (array.dtype.str, array.shape, array.reshape(-1).view(np.uint8).data) for name, array in plain.items()}
-    )
-    return content + checksum(content)
+    content = bytearray()
+    fields = {name: (array.dtype.str, array.shape, array.reshape(-1).view("u1").data) for name, array in plain.items()}
+    msgspec.msgpack.Encoder().encode_into(fields, content)
+    content += checksum(content)
+    return memoryview(content)
 
 
 def unpack(content: bytes) -> dict[str, Array]:

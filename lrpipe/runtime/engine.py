@@ -6,10 +6,12 @@ same bits wherever they run.
 
 import contextlib
 import contextvars
+import ctypes
 import operator
 import os
 import secrets
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -94,14 +96,15 @@ class Engine:
         from dask.local import get_async
 
         # The same threads serve every graph: allocators keep memory for each thread, even one that has ended.
-        pool = self._pools.setdefault(self.threads, ThreadPoolExecutor(self.threads))
+        pool, started = self._pools.setdefault(self.threads, ThreadPoolExecutor(self.threads)), time.monotonic()
         try:
             with progress.cancelling():
                 result = get_async(_in_context(pool), self.threads, graph, key)
         except BaseException:
             self._pools.pop(self.threads).shutdown()  # no task may go on writing after the clean-up
             raise
-        pa.default_memory_pool().release_unused()  # or the next stage's memory would come on top of the decoder's
+        if time.monotonic() - started > 0.3:
+            _release_memory()
         return result
 
     def hold(self, load: Callable[[T], T], items: Sequence[T], size: int, mapped: bool) -> Sequence[T]:
@@ -119,13 +122,16 @@ class Serial(Engine):
         self.threads = 1
 
     def reduce(self, function: Callable[[T], R], items: Sequence[T], merge: Callable[[list[R]], R]) -> R:
-        def subtree(start: int, span: int) -> R:
-            if span == 1:
-                return function(items[start])
-            starts = range(start, min(start + span, len(items)), span // FAN_IN)
-            return merge([subtree(each, span // FAN_IN) for each in starts])
+        return _subtree(
+            function, items, merge, next(FAN_IN**depth for depth in range(64) if FAN_IN**depth >= len(items))
+        )
 
-        return subtree(0, next(FAN_IN**depth for depth in range(64) if FAN_IN**depth >= len(items)))
+
+def _subtree(function: Callable[[T], R], items: Sequence[T], merge: Callable[[list[R]], R], span: int) -> R:
+    if span == 1:
+        return function(items[0])
+    step = span // FAN_IN
+    return merge([_subtree(function, items[i : i + step], merge, step) for i in range(0, len(items), step)])
 
 
 def read_ahead(function: Callable[[T], R], items: Iterable[T], depth: int) -> Iterator[R]:
@@ -138,6 +144,13 @@ def read_ahead(function: Callable[[T], R], items: Iterable[T], depth: int) -> It
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def _release_memory() -> None:
+    """Hand back what the allocators keep, or the next stage's memory would come on top of this one's."""
+    pa.default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def single_threaded_blas() -> Any:

@@ -31,12 +31,12 @@ def memory_for(columns: int, copies: int) -> str:
     return f"{math.ceil((8 * copies * columns**2 + LIBRARY_BYTES + PREFECT_BYTES) / (100 * MB)) * 100}MB"
 
 
-def plan_memory(engine: Engine, design: Design, levels: int, limit: int) -> None:
+def plan_memory(engine: Engine, design: Design, levels: int, limit: int, folded: bool) -> None:
     """Refuse a job whose tasks cannot fit, and limit how many run at once."""
     layout = design.layout
     side = layout.numbers + (levels if layout.numbers + levels <= limit else 0)
     blocks = 3 * 8 * layout.width * block_rows(layout.width)
-    engine.plan(max(TASK_BYTES, blocks + 8 * 6 * side**2), f"A model of {side:,} columns")
+    engine.plan(max(TASK_BYTES, blocks + 8 * (24 if folded else 6) * side**2), f"A model of {side:,} columns")
 
 
 def _parts(design: Design, split: Split | None, source: Source, engine: Engine) -> list[SourcePart]:

@@ -58,7 +58,7 @@ def _plan(update: Update, files: dict[Drop, File]) -> None:
     elif update.live:
         levels = sum(map(len, update.live[0].predictor.labels))
     manifest.encoding = manifest.encoding or digest(manifest.design, update.settings.subset(SHAPES_ROWS))[:8]
-    plan_memory(update.engine, manifest.design, levels, update.limit)
+    plan_memory(update.engine, manifest.design, levels, update.limit, folded=True)
 
 
 def _store(update: Update, files: dict[Drop, File]) -> dict[Drop, Contents | InputError]:

@@ -127,8 +127,9 @@ def fit_data(origins: Sequence[Any], settings: Settings, engine: Engine) -> Fit:
         with progress.timed(seconds, "ingest"):
             design, levels = design_for(origins, settings)
             direct = settings.solver in ("auto", "exact")
-            limit = moment_limit(settings, PLAIN_COPIES if direct and settings.alpha != "auto" else FOLDED_COPIES)
-            plan_memory(engine, design, levels, limit)
+            folded = not direct or settings.alpha == "auto"
+            limit = moment_limit(settings, FOLDED_COPIES if folded else PLAIN_COPIES)
+            plan_memory(engine, design, levels, limit, folded)
             direct &= levels <= limit or settings.solver == "exact"
 
             def drops(split: bool) -> list[Any]:
