@@ -343,3 +343,11 @@ def test_input_past_a_limit_is_refused(monkeypatch):
     monkeypatch.setattr(limits, "LEVELS", 100)
     with pytest.raises(lrpipe.InputError, match="over 100 levels"):
         lrpipe.fit(FRAME, target="y", categorical="b")
+
+
+def test_a_parquet_file_decoded_a_few_columns_at_a_time(clean, monkeypatch):
+    monkeypatch.setattr("lrpipe.sources.parquet.PAGE_BYTES", 10)
+    monkeypatch.setattr("lrpipe.sources.parquet.OPEN_PAGE_BYTES", 30)
+    monkeypatch.setattr("lrpipe.sources.parquet.HUGE_GROUP_ROWS", 100)
+    assert_same(lrpipe.fit(save(FORMS["Parquet"]), target="y"), clean)
+    np.testing.assert_array_equal(clean.predict("table.dat"), clean.predict(FRAME))

@@ -7,6 +7,7 @@ same bits wherever they run.
 import contextlib
 import contextvars
 import ctypes
+import functools
 import operator
 import os
 import secrets
@@ -122,9 +123,8 @@ class Serial(Engine):
         self.threads = 1
 
     def reduce(self, function: Callable[[T], R], items: Sequence[T], merge: Callable[[list[R]], R]) -> R:
-        return _subtree(
-            function, items, merge, next(FAN_IN**depth for depth in range(64) if FAN_IN**depth >= len(items))
-        )
+        span = next(FAN_IN**depth for depth in range(64) if FAN_IN**depth >= len(items))
+        return _subtree(function, items, merge, span)
 
 
 def _subtree(function: Callable[[T], R], items: Sequence[T], merge: Callable[[list[R]], R], span: int) -> R:
@@ -158,7 +158,7 @@ def single_threaded_blas() -> Any:
 
 
 def _in_context(pool: ThreadPoolExecutor) -> Callable[..., Future[Any]]:
-    return lambda *call: pool.submit(contextvars.copy_context().run, *call)
+    return lambda *call: pool.submit(functools.partial(contextvars.copy_context().run, *call))
 
 
 def _chain(lists: list[list[R]]) -> list[R]:
