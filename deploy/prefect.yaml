@@ -1,5 +1,6 @@
 # lrpipe's flows for a team's Prefect server. Install lrpipe where the worker runs, then:
 #
+#   export PREFECT_SERVER_ANALYTICS_ENABLED=false DO_NOT_TRACK=1   # Prefect's telemetry is otherwise on
 #   prefect worker start --pool lrpipe --type process
 #   LRPIPE_WORKSPACE=/srv/lrpipe/ws prefect deploy --all --prefect-file deploy/prefect.yaml
 #

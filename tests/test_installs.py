@@ -20,7 +20,7 @@ def test_the_demo_works_from_a_wheel_and_from_git(python, wheel):
 
     subprocess.run([*install, wheel], check=True)
     assert 'pip install ".[demo]"' in demo("none").stderr
-    for folder, requirement in {"wheel": f"{wheel}[demo]", "git": f"lrpipe[demo] @ git+{ROOT.as_uri()}"}.items():
+    for folder, requirement in {"wheel": f"{wheel}[demo]", "git": f"lrpipe[demo] @ git+file://localhost{ROOT}"}.items():
         subprocess.run(["env/bin/python", "-m", "pip", "uninstall", "--quiet", "--yes", "lrpipe"], check=True)
         subprocess.run([*install, requirement], check=True)
         done = demo(folder)

@@ -1,4 +1,4 @@
-"""The model as one SQL expression, in the dialect that DuckDB and PostgreSQL share."""
+"""The model as one SQL expression, in DuckDB's dialect."""
 
 from lrpipe.model.batch import MISSING
 from lrpipe.model.design import ABSENT, JOINER, FactorTerm
