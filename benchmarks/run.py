@@ -232,7 +232,7 @@ def shapes():
         lrpipe("fit", data, *Y, repeats=1, before=lambda: _evict(data)),
         peer("gram_loop", data, before=lambda: _evict(data)),
     ]
-    row("The same from a cold cache", *(f"{each.seconds:.1f} s" for each in cold), "", "", "")
+    row("one row group, from a cold cache", *(f"{each.seconds:.1f} s" for each in cold), "", "", "")
     row(
         "`lrpipe.fit` on a Polars table, float64", f"{ours('from_polars', dataset('float64')).seconds:.1f} s", *[""] * 4
     )

@@ -58,7 +58,7 @@ def assert_recovers(command, expected):
 @pytest.mark.parametrize("seed", range(CRASHES))
 def test_kill_9_loses_nothing(seed):
     command = ["run", "retrain"][seed % 2]
-    expected, moment = prepare(command), random.Random(seed).randint(1, 68)
+    expected, moment = prepare(command), random.Random(seed).randint(1, 67)
     with started(
         sys.executable, "-B", "-c", VICTIM, command, moment, env={"PYTHONPATH": str(ROOT / "tests")}
     ) as victim:
