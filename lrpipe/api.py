@@ -23,7 +23,6 @@ from lrpipe.runtime.settings import READING, RESOURCES, RUN_ONLY, Settings, flag
 from lrpipe.sources.dataset import origins_of
 from lrpipe.sources.files import BAD_ROWS_NAME
 from lrpipe.stages.evaluate import evaluate_data
-from lrpipe.stages.oneshot import fit_data
 from lrpipe.stages.output import refuse_overwrite, write_bad_rows, write_predictions
 from lrpipe.stages.predict import Predicting, Remarks
 from lrpipe.store.workspace import Workspace
@@ -158,6 +157,8 @@ def fit(data: Any, *, out: Path | None = None, report: Path | None = None, **opt
     `data` is a file, folder, glob or URL, a list of those, or a pandas, Polars or Arrow table.
     `options` are those of `lrpipe fit`, with underscores. `out` and `report` name files to write.
     """
+    from lrpipe.stages.oneshot import fit_data  # the solvers bring SciPy, which predicting can do without
+
     for name in given_options(options).keys() & set(RUN_ONLY):
         raise InputError(f"{flag(name)} belongs to `lrpipe run`. `fit` learns from all rows, and holds none out.")
     settings = make_settings(options)

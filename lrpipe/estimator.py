@@ -13,14 +13,13 @@ from lrpipe.api import Model
 from lrpipe.model.design import Design, Variable
 from lrpipe.model.expression import Expr
 from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.block import Block
 from lrpipe.numerics.linear import Linear
 from lrpipe.report.facts import convergence
 from lrpipe.runtime.engine import start_engine
 from lrpipe.runtime.errors import InputError, require
 from lrpipe.runtime.settings import Settings, make_settings
 from lrpipe.solvers.passes import merge_groups, summarise_blocks
-from lrpipe.sources.matrix import MatrixPart, load_rows, row_spans
+from lrpipe.sources.matrix import MatrixPart, load_rows, plain_block, row_spans
 from lrpipe.stages.ingest import PLAIN_COPIES, moment_limit, plan_memory
 from lrpipe.stages.oneshot import stored, summarise
 from lrpipe.stages.train import Training, train
@@ -45,8 +44,7 @@ def _column(name: str, position: int = 0) -> Variable:
 def _predict_rows(linear: Linear, features: Array) -> Array:
     if np.isinf(features).any():
         raise InputError("Input X contains infinity. Replace it with NaN to have it imputed.")
-    block = replace(Block.empty(linear.basis.layout), values=features, codes=np.empty((len(features), 0), np.int32))
-    return linear.predict(block)
+    return linear.predict(plain_block(linear.basis.layout, [features]))
 
 
 def _predict_span(linear: Linear, matrix: Any, span: tuple[int, int]) -> Array:

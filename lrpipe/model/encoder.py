@@ -15,6 +15,7 @@ from lrpipe.model.expression import evaluate
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.block import Block
 from lrpipe.numerics.labels import Labels, factorise
+from lrpipe.numerics.panels import panels_of
 from lrpipe.runtime import limits
 from lrpipe.runtime.errors import InputError, quoted
 
@@ -64,14 +65,12 @@ class Encoder:
         if design.cluster:
             levels.append(self.levels(design.cluster))
 
-        dtype = np.result_type(np.float32, *{column.dtype for column in columns})
-        values = np.stack(columns, dtype=dtype).T
         codes = np.empty((batch.rows, len(levels)), np.int32)
         for j, each in enumerate(levels):
             codes[:, j] = each.codes
-        self.block = Block(design.layout, values, codes, Labels([each.labels for each in levels]))
+        self.block = Block(design.layout, panels_of(columns), codes, Labels([each.labels for each in levels]))
         for j in np.flatnonzero(self.block.extremes[2, : len(design.numbers)]).tolist():
-            self._gaps[design.numbers[j].name] = np.isnan(values[:, j])
+            self._gaps[design.numbers[j].name] = np.isnan(columns[j])
 
     def _number(self, variable: Variable) -> Array:
         column = variable.expr.column
@@ -131,26 +130,19 @@ class Encoder:
         if block.extremes[2, len(design.numbers)]:
             yield NO_TARGET, np.isnan(block.target)
         if design.weights:
-            yield NO_WEIGHT, np.nan_to_num(block.values[:, block.layout.weight]) == 0
+            yield NO_WEIGHT, np.nan_to_num(block.column(block.layout.weight)) == 0
         if design.cluster and (missing := self.levels(design.cluster).missing()) is not None:
             yield NO_CLUSTER, missing
 
     def _check_values(self, keep: Array) -> None:
-        low, high, _ = self.block.extremes
-        floors = np.full(len(low), -limits.MAGNITUDE)
-        if self._design.weights:
-            floors[self.block.layout.weight] = 0
-        for j in np.flatnonzero((low < floors) | (high > limits.MAGNITUDE)):
-            column = self.block.values[:, j].astype(np.float64)
-            if len(rows := np.flatnonzero(keep & ((column < floors[j]) | (column > limits.MAGNITUDE)))):
-                value = column[rows[0]]
-                problem = (
-                    f"is beyond ±{limits.MAGNITUDE:g}" if abs(value) > limits.MAGNITUDE else "is a negative weight"
-                )
-                raise InputError(
-                    f"{self._batch.place(int(rows[0]))}, column {quoted(self._named[j].name)}: {value:g} {problem}. "
-                    "Fix it, or leave such rows out with --where."
-                )
+        if found := self.block.first_out_of_range(keep):
+            row, j = found
+            value = float(self.block.column(j)[row])
+            problem = f"is beyond ±{limits.MAGNITUDE:g}" if abs(value) > limits.MAGNITUDE else "is a negative weight"
+            raise InputError(
+                f"{self._batch.place(row)}, column {quoted(self._named[j].name)}: {value:g} {problem}. "
+                "Fix it, or leave such rows out with --where."
+            )
 
 
 def _cross(a: Levels, b: Levels) -> Levels:

@@ -9,7 +9,9 @@ import numpy as np
 
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.labels import Labels
+from lrpipe.numerics.panels import Columns, Panels, column_of, extremes_of, joined, located, taken
 from lrpipe.numerics.sampling import scatter_rows
+from lrpipe.runtime import limits
 
 BLOCK_CELLS = 2_800_000
 
@@ -48,47 +50,61 @@ class Layout(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Block:
     layout: Layout
-    values: Array  # rows × layout.width, float32 or float64, NaN where missing
+    panels: Panels  # rows × layout.width in all, NaN where missing
     codes: Array  # rows × layout.code_width, int32; -1 is a level that `labels` lacks
     labels: Labels
     factor: float = 1.0  # multiplies every weight
 
     def __len__(self) -> int:
-        return len(self.values)
+        return len(self.codes)
+
+    @functools.cached_property
+    def values(self) -> Array:
+        """As one matrix, which is a copy unless there is one panel."""
+        return joined(self.panels)
+
+    @property
+    def columns(self) -> Columns:
+        return located(self.panels)
+
+    def column(self, position: int) -> Array:
+        return column_of(self.panels, position)
 
     @property
     def target(self) -> Array:
-        return self.values[:, self.layout.numbers - 1]
+        return self.column(self.layout.numbers - 1)
 
     @functools.cached_property
     def extremes(self) -> Array:
         """Rows: each column's minimum, maximum and count of missing values."""
-        values = self.values
-        low, high = _down_columns(np.minimum, values, np.inf), _down_columns(np.fmax, values, -np.inf)
-        missing = np.zeros(len(low))
-        if len(gaps := np.flatnonzero(np.isnan(low))):
-            low = _down_columns(np.fmin, values, np.inf)
-            missing[gaps] = [np.count_nonzero(np.isnan(values[:, j])) for j in gaps]
-        return np.array([low, high, missing], dtype=np.float64)
+        return extremes_of(self.panels)
+
+    def first_out_of_range(self, among: Array | bool = True) -> tuple[int, int] | None:
+        """The row and column of a value past the limit on magnitude, or of a negative weight."""
+        low, high, _ = self.extremes
+        floors = np.where(np.arange(len(low)) == self.layout.weight, 0, -limits.MAGNITUDE)
+        for j in np.flatnonzero((low < floors) | (high > limits.MAGNITUDE)).tolist():
+            column = self.column(j).astype(np.float64)
+            if len(rows := np.flatnonzero(among & ((column < floors[j]) | (column > limits.MAGNITUDE)))):
+                return int(rows[0]), j
+        return None
 
     @functools.cached_property
     def weights(self) -> Array:
         """Empty if every row has weight 1, which kernels take as their cue to skip them."""
         if self.layout.weight >= 0:
-            return self.values[:, self.layout.weight].astype(np.float64) * self.factor
+            return self.column(self.layout.weight).astype(np.float64) * self.factor
         return np.full(0 if self.factor == 1 else len(self), self.factor)
 
     def weights_or_ones(self) -> Array:
         return self.weights if len(self.weights) else np.ones(len(self))
 
     def slice(self, start: int, stop: int) -> "Block":
-        return replace(self, values=self.values[start:stop], codes=self.codes[start:stop])
+        return replace(self, panels=tuple(panel[start:stop] for panel in self.panels), codes=self.codes[start:stop])
 
     def take(self, rows: Array) -> "Block":
-        by_column = self.values.flags.f_contiguous
-        values = self.values.T.take(rows, axis=1).T if by_column else self.values.take(rows, axis=0)
         codes = self.codes.take(rows, axis=0) if self.codes.size else np.empty((len(rows), self.codes.shape[1]), "i4")
-        return replace(self, values=values, codes=codes)
+        return replace(self, panels=tuple(taken(panel, rows) for panel in self.panels), codes=codes)
 
     def recoded(self, labels: Labels) -> "Block":
         """The same rows, with codes that point into `labels`."""
@@ -106,7 +122,7 @@ class Block:
         """The rows of all the blocks. Their weight factors do not carry over."""
         labels = Labels.union([block.labels for block in blocks])
         codes = np.concatenate([block.recoded(labels).codes for block in blocks])
-        return Block(blocks[0].layout, np.concatenate([block.values for block in blocks]), codes, labels)
+        return Block(blocks[0].layout, (np.concatenate([block.values for block in blocks]),), codes, labels)
 
     def place(self, blocks: Iterable["Block"], places: Array) -> None:
         """Fill this block: the nth row of `blocks` goes to `places[n]`."""
@@ -119,7 +135,8 @@ class Block:
 
     @staticmethod
     def blank(layout: Layout, rows: int, dtype: str, labels: Labels) -> "Block":
-        return Block(layout, np.empty((rows, layout.width), dtype), np.empty((rows, layout.code_width), "i4"), labels)
+        values, codes = np.empty((rows, layout.width), dtype), np.empty((rows, layout.code_width), "i4")
+        return Block(layout, (values,), codes, labels)
 
     @staticmethod
     def empty(layout: Layout) -> "Block":
@@ -128,16 +145,13 @@ class Block:
 
 def widest(blocks: Iterable[Block]) -> str:
     """The type that holds the values of all the blocks."""
-    return "float64" if any(block.values.itemsize == 8 for block in blocks) else "float32"
+    return "float64" if any(panel.itemsize == 8 for block in blocks for panel in block.panels) else "float32"
 
 
-def _down_columns(reduction: np.ufunc, values: Array, start: float) -> Array:
-    whole, width = len(values) // 64 * 64, values.shape[1]
-    if whole and not values.flags.f_contiguous:  # NumPy vectorises along rows, so make them long
-        folded = reduction.reduce(values[:whole].reshape(-1, 64 * width), axis=0).reshape(64, width)
-        values = np.concatenate([folded, values[whole:]])
-    reduced: Array = reduction.reduce(values, axis=0, initial=start)
-    return reduced
+def slices(blocks: Iterable[Block], columns: int) -> Iterator[Block]:
+    """Blocks cut small enough to be expanded into plain matrices."""
+    step = max(2 * columns, 200_000 // columns)
+    return (block.slice(start, start + step) for block in blocks for start in range(0, len(block), step))
 
 
 class Part(Protocol):

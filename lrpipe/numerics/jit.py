@@ -4,21 +4,21 @@ Importing numba and loading a kernel takes longer than a whole small fit. A kern
 the same bits either way is therefore interpreted until it has done enough work to repay that.
 """
 
-import functools
+import ctypes
 import threading
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
-from lrpipe.runtime import progress
+from lrpipe.numerics.arrays import Array
 
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _lock = threading.Lock()
-_helpers: list[Callable[..., Any]] = []
+helpers: list[Callable[..., Any]] = []
 
 
 class Kernel(Generic[P, R]):
@@ -39,19 +39,9 @@ class Kernel(Generic[P, R]):
         return self.compiled(*args, **kwargs)
 
     def _compile(self) -> Callable[P, R]:
-        import numba
-        from numba.extending import register_jitable
+        from lrpipe.numerics import compiler
 
-        _announce_compiling()
-        while _helpers:
-            register_jitable(inline="always")(_helpers.pop())
-        options = {"nogil": True, "error_model": "numpy", "fastmath": self._fastmath or False}
-        jit: Any = numba.njit
-        try:
-            compiled: Callable[P, R] = jit(cache=True, **options)(self._function)
-        except RuntimeError:  # no writable folder for the cache
-            compiled = jit(**options)(self._function)
-        return compiled
+        return compiler.compiled(self._function, self._fastmath)
 
 
 def exact_kernel(interpreted_cells: int) -> Callable[[Callable[P, R]], Kernel[P, R]]:
@@ -66,23 +56,10 @@ def vector_kernel(function: Callable[P, R]) -> Kernel[P, R]:
 
 def helper(function: F) -> F:
     """A function that kernels call. Keep it in their file: numba's cache watches only that one."""
-    _helpers.append(function)
+    helpers.append(function)
     return function
 
 
-@functools.cache
-def _announce_compiling() -> None:
-    from numba.core import event
-
-    @functools.cache
-    def announce() -> None:
-        progress.note("Compiling numerical kernels for this machine. Later runs reuse them.")
-
-    class Announcer(event.Listener):
-        def on_start(self, started: object) -> None:
-            announce()
-
-        def on_end(self, ended: object) -> None:
-            """Nothing more to say."""
-
-    event.register("numba:compile", Announcer())
+def cells_at(address: int, count: int, dtype: Any) -> Array:
+    """The array at an address. Kernels can call this too."""
+    return np.frombuffer((ctypes.c_char * int(count * np.dtype(dtype).itemsize)).from_address(int(address)), dtype)

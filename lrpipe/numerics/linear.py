@@ -6,17 +6,20 @@ from fractions import Fraction
 
 import numpy as np
 
-from lrpipe.numerics import rows
+from lrpipe.numerics import tiles
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.basis import Basis
 from lrpipe.numerics.block import Block
 from lrpipe.numerics.moments import Moments
 
 
+def _coding(basis: Basis, block: Block) -> tuple[Array, Array, Array, Array, Array]:
+    return block.recoded(basis.labels).codes, basis.shift, basis.indicators, block.layout.scale_array, basis.starts
+
+
 def row_arguments(basis: Basis, block: Block) -> tuple[Array, Array, Array, Array, Array, Array]:
     """The leading arguments of every kernel in `rows`."""
-    codes = block.recoded(basis.labels).codes
-    return block.values, codes, basis.shift, basis.indicators, block.layout.scale_array, basis.starts
+    return block.values, *_coding(basis, block)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +44,7 @@ class Linear:
 
     def predict(self, block: Block) -> Array:
         out = np.empty(len(block))
-        rows.predict(*row_arguments(self.basis, block), self.theta, self.unseen, out)
+        tiles.predict(block.columns, *_coding(self.basis, block), self.theta, self.unseen, out)
         return out
 
     def intercept(self, correction: Array | None = None) -> float:

@@ -12,6 +12,7 @@ from lrpipe.numerics.arrays import Array, as_json, from_json
 from lrpipe.numerics.basis import Basis
 from lrpipe.numerics.block import Block, Layout
 from lrpipe.numerics.labels import Labels
+from lrpipe.numerics.panels import joined
 
 NARROW_COLUMNS = 128  # above this, BLAS beats the register kernel
 
@@ -152,7 +153,7 @@ def moments_of(block: Block, limit: int, weights: Array | None = None) -> Moment
     layout, log_weights = block.layout, 0.0
     weights = block.weights if weights is None else weights
     if layout.weight >= 0:
-        log_weights = float(np.log(block.values[:, layout.weight], dtype=np.float64).sum())
+        log_weights = float(np.log(block.column(layout.weight), dtype=np.float64).sum())
     low, high, missing = block.extremes[:, : layout.numbers]
     labels = Labels(block.labels.lists[:-1]) if layout.clustered else block.labels
     basis = Basis(layout, _centres(block), np.flatnonzero(missing), labels)
@@ -168,22 +169,24 @@ def _add_levels(block: Block, basis: Basis, weights: Array, gram: Array, tally: 
     dense, scales = basis.dense, block.layout.scales
     cross = np.zeros((len(gram) - dense, -(-dense // 4) * 4))
     arguments = (basis.shift, basis.gaps, weights, block.layout.scale_array, basis.starts - dense)
-    tiles.add_levels(block.values, block.codes, *arguments, tally, cross)
+    tiles.add_levels(block.columns, block.codes, *arguments, tally, cross)
     if not len(cross):
         return
     gram[dense:, :dense], gram[:dense, dense:] = cross[:, :dense], cross[:, :dense].T
     np.fill_diagonal(gram[dense:, dense:], tally[:, 2])
     for e, f in itertools.combinations(range(len(scales)), 2):
-        parts = [weights] * bool(len(weights)) + [block.values[:, j] for j in (scales[e], scales[f]) if j >= 0]
+        products = weights
+        for scale in (block.column(j) for j in (scales[e], scales[f]) if j >= 0):
+            products = products * scale if len(products) else scale.astype(np.float64)
         pairs = np.zeros((basis.labels.sizes[e], basis.labels.sizes[f]))
-        tiles.add_pairs(block.codes, e, f, np.prod(parts, axis=0, dtype=np.float64) if parts else weights, pairs)
+        tiles.add_pairs(block.codes, e, f, products, pairs)
         gram[basis.levels(e), basis.levels(f)], gram[basis.levels(f), basis.levels(e)] = pairs, pairs.T
 
 
 def _centres(block: Block) -> Array:
     """A value near each number's mean, which is all that accuracy needs. Constants get their own."""
     low, high, _ = block.extremes[:, : block.layout.numbers]
-    sample = block.values[:: 1 + len(block) // 256, : len(low)].astype(np.float64)
+    sample = joined(tuple(panel[:: 1 + len(block) // 256] for panel in block.panels))[:, : len(low)].astype(np.float64)
     seen = ~np.isnan(sample)
     mean = np.where(seen, sample, 0).sum(axis=0) / np.maximum(seen.sum(axis=0), 1)
     return np.where(low <= high, np.minimum(np.maximum(mean, low), high), 0.0)
@@ -194,14 +197,14 @@ def _dense_gram(block: Block, basis: Basis, weights: Array) -> Array:
     roots = np.sqrt(weights)
     if dense <= NARROW_COLUMNS and rows > 4096:
         out = np.zeros((-(-dense // 3) * 3,) * 2)
-        tiles.narrow_gram(block.values, basis.shift, basis.gaps, roots, out)
+        tiles.narrow_gram(block.columns, basis.shift, basis.gaps, roots, out)
         upper = np.triu(out[:dense, :dense])
         return upper + np.triu(upper, 1).T
     gram, step = np.zeros((dense, dense)), 512 if dense < 256 else 2048
     tile = np.empty((dense, min(step, rows) + 8))  # the padding keeps rows off each other's cache sets
     for start in range(0, rows, step):
         count = min(step, rows - start)
-        tiles.load_tile(block.values, basis.shift, basis.gaps, start, count, tile)
+        tiles.load_tile(block.columns, basis.shift, basis.gaps, start, count, tile)
         filled = tile[:, :count]
         if len(roots):
             filled *= roots[start : start + count]

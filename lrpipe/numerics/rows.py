@@ -8,37 +8,6 @@ from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.jit import exact_kernel, helper, vector_kernel
 
 
-@exact_kernel(20_000)
-def predict(
-    values: Array,
-    codes: Array,
-    shift: Array,
-    indicators: Array,
-    scales: Array,
-    starts: Array,
-    theta: Array,
-    unseen: Array,
-    out: Array,
-) -> None:
-    for start in range(0, len(values), 512):
-        sums = out[start : start + 512]
-        for i in range(len(sums)):
-            sums[i] = theta[0]
-        for j in range(len(shift) - 1):
-            column, centre, slope = values[start : start + 512, j], shift[j], theta[1 + j]
-            if_missing = theta[indicators[j]] if indicators[j] >= 0 else 0.0
-            for i in range(len(sums)):
-                value = np.float64(column[i])
-                sums[i] += slope * (value - centre) if value == value else if_missing
-        for f in range(len(scales)):
-            for i in range(len(sums)):
-                code = codes[start + i, f]
-                effect = theta[starts[f] + code] if code >= 0 else unseen[f]
-                sums[i] += effect * (np.float64(values[start + i, scales[f]]) if scales[f] >= 0 else 1.0)
-        for i in range(len(sums)):
-            sums[i] += shift[-1]
-
-
 @vector_kernel
 def gradient(
     values: Array,

@@ -4,7 +4,6 @@ import math
 
 import msgspec
 import numpy as np
-from scipy.linalg import solve_triangular
 
 from lrpipe.model.batch import Kind
 from lrpipe.model.design import JOINER, Design, FactorTerm, Variable
@@ -151,6 +150,8 @@ class Learner:
 
     def to_fitted(self) -> Fitted:
         """The current coefficients as an ordinary model."""
+        from scipy.linalg import solve_triangular
+
         core, size = self.core, int(self.core[k.HEAD, k.SIZE])
         beta = solve_triangular(core[:size, :size], core[k.TARGET, :size], unit_diagonal=True)
         keys, terms = self._born()

@@ -4,13 +4,15 @@ import shlex
 import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lrpipe.model.fitted import Fitted
 from lrpipe.report import facts
 from lrpipe.runtime import paths
 from lrpipe.runtime.errors import counted, printable
-from lrpipe.stages.publish import Outcome
+
+if TYPE_CHECKING:
+    from lrpipe.stages.publish import Outcome
 
 NAME_WIDTH = 36
 LEAST_TERMS = 6
@@ -59,7 +61,7 @@ def model_summary(model: Fitted, before: Sequence[str] = (), after: Sequence[str
     return "\n".join([*top, "", *rows, "", *bottom])
 
 
-def outcome_summary(outcome: Outcome) -> str:
+def outcome_summary(outcome: "Outcome") -> str:
     record, place = outcome.record, shlex.quote(printable(paths.shown(outcome.workspace)))
     quarantined = [f"Quarantined {name}: {reason}" for name, reason in list(outcome.quarantined.items())[:3]]
     if len(outcome.quarantined) > 3:

@@ -20,7 +20,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import scipy.linalg  # noqa: F401  (its BLAS must be loaded before the thread limit is set)
 from threadpoolctl import ThreadpoolController
 
 from lrpipe.runtime import progress
@@ -36,7 +35,6 @@ PREFECT_BYTES = 180 * MB
 TASK_BYTES = 150 * MB  # one task's decoder, batches and blocks, or a run and its permuted copy
 FAN_IN = 4
 
-_blas = ThreadpoolController()
 # Once glibc has freed a block this large, it reuses smaller ones instead of faulting their pages in anew.
 np.empty(16 << 20, np.uint8)
 
@@ -154,7 +152,13 @@ def _release_memory() -> None:
 
 
 def single_threaded_blas() -> Any:
-    return _blas.limit(limits=1, user_api="blas")
+    return _thread_pools("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas")
+
+
+@functools.cache
+def _thread_pools(with_scipy: bool) -> Any:
+    """A controller knows the libraries that were loaded before it, and SciPy brings a BLAS of its own."""
+    return ThreadpoolController()
 
 
 def _in_context(pool: ThreadPoolExecutor) -> Callable[..., Future[Any]]:

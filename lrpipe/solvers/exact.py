@@ -9,7 +9,7 @@ import numpy as np
 from lrpipe.numerics import rows as kernels
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.basis import Basis
-from lrpipe.numerics.block import Block, block_rows
+from lrpipe.numerics.block import Block, block_rows, slices
 from lrpipe.numerics.factor import ALIASED, ALIASED_IF_COMPUTED, Factor, cholesky, from_triangle, triangle
 from lrpipe.numerics.linear import Linear, row_arguments
 from lrpipe.solvers.passes import Rows
@@ -49,12 +49,6 @@ def solve_exact(problem: Problem, rows: Rows) -> Solution:
     if small or doubtful[solution.aliased].any() or error > (TOLERATED_ERROR if cheap else 1e-4):
         return _refine(problem, _solve_by_qr(problem, rows), rows)
     return _refine(problem, solution, rows) if max(error, residual_error) > TOLERATED_ERROR else solution
-
-
-def slices(blocks: Iterator[Block], columns: int) -> Iterator[Block]:
-    """Blocks cut small enough to be expanded into plain matrices."""
-    step = max(2 * columns, 200_000 // columns)
-    return (block.slice(start, start + step) for block in blocks for start in range(0, len(block), step))
 
 
 def _triangle(problem: Problem, blocks: Iterator[Block]) -> Array:

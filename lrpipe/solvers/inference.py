@@ -9,14 +9,13 @@ import numpy as np
 from lrpipe.model.fitted import Inference
 from lrpipe.numerics import rows as kernels
 from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.block import Block
+from lrpipe.numerics.block import Block, slices
 from lrpipe.numerics.labels import Labels
 from lrpipe.numerics.linear import Linear, row_arguments
 from lrpipe.numerics.moments import moments_of
 from lrpipe.runtime.engine import MB
 from lrpipe.runtime.errors import InputError
 from lrpipe.runtime.settings import Settings
-from lrpipe.solvers.exact import slices
 from lrpipe.solvers.passes import Rows, accumulate
 from lrpipe.solvers.problem import Problem, Solution
 

@@ -75,14 +75,14 @@ def _on_blocks(function: Callable[[Iterator[Block]], R], part: Part) -> R:
 
 def _load(labels: Labels, part: Part) -> Part:
     recoded = (block.recoded(labels) for block in part.blocks())
-    return Loaded.of(replace(block, values=block.values.copy()) for block in recoded)
+    return Loaded.of(replace(block, panels=(block.values.copy(),)) for block in recoded)
 
 
 def coalesced(blocks: Iterable[Block]) -> Iterator[Block]:
     """The same rows, with runs of tiny blocks joined so that they pay for one block's overhead."""
     waiting: list[Block] = []
     for block in blocks:
-        tiny = block.values.size < 50_000
+        tiny = len(block) * block.layout.width < 50_000
         if waiting and (not tiny or block.factor != waiting[0].factor or len(waiting) == 40):
             yield replace(Block.join(waiting), factor=waiting[0].factor)
             waiting = []

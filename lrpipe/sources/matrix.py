@@ -11,8 +11,9 @@ from lrpipe.model.batch import Batch
 from lrpipe.model.design import Design
 from lrpipe.model.encoder import NO_WEIGHT, Tally
 from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.block import Block, block_rows
+from lrpipe.numerics.block import Block, Layout, block_rows
 from lrpipe.numerics.labels import Labels
+from lrpipe.numerics.panels import panels_of
 from lrpipe.numerics.sampling import groups_of
 from lrpipe.runtime import limits, progress
 from lrpipe.runtime.errors import InputError, quoted
@@ -30,6 +31,10 @@ def row_spans(matrix: Any) -> list[tuple[int, int]]:
 def load_rows(array: Any, start: int, stop: int) -> Array:
     part = array[start:stop]
     return np.asarray(part.compute(scheduler="sync") if hasattr(part, "compute") else part)
+
+
+def plain_block(layout: Layout, arrays: list[Array]) -> Block:
+    return Block(layout, panels_of(arrays), np.empty((len(arrays[0]), 0), np.int32), Labels())
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,41 +70,30 @@ class MatrixPart:
     def encoded(
         self, tally: Tally, observe: Callable[[Batch], None] = lambda batch: None
     ) -> Iterator[tuple[Block, Array | None]]:
-        arrays, layout = (
-            [load_rows(array, self.start, self.stop) for array in self.arrays],
-            self.design.layout,
-        )
-        for start in range(0, self.rows, step := block_rows(layout.width) // (2 if self.single else 4)):
-            features, *others = (array[start : start + step] for array in arrays)
-            order: Any = "F" if features.strides[0] < features.strides[1] else "C"
-            values = np.empty((len(features), layout.width), np.float32 if self.single else np.float64, order)
-            values[:, : features.shape[1]] = features
-            for j, column in enumerate(others, features.shape[1]):
-                values[:, j] = column
-            block = Block(layout, values, np.empty((len(values), 0), np.int32), Labels())
+        arrays, layout = [load_rows(array, self.start, self.stop) for array in self.arrays], self.design.layout
+        for start in range(0, self.rows, step := block_rows(layout.width)):
+            block = plain_block(layout, [array[start : start + step] for array in arrays])
             rows = np.arange(self.first_row + start, self.first_row + start + len(block))
+            progress.advance(len(block))
             self._check(block, rows)
             if layout.weight >= 0 and block.extremes[0, layout.weight] == 0:
-                kept = np.flatnonzero(values[:, layout.weight])
+                kept = np.flatnonzero(block.column(layout.weight))
                 tally.dropped[NO_WEIGHT] += len(block) - len(kept)
                 block, rows = block.take(kept), rows[kept]
             if len(block):
                 yield block, groups_of(rows, self.salt, 0.0) if self.folded else None
-            progress.advance(len(values))
 
     def _check(self, block: Block, rows: Array) -> None:
-        low, high, missing = block.extremes
-        names = [
-            variable.name for variable in (*self.design.numbers, self.design.target, self.design.weights) if variable
-        ]
-        floors = np.where(np.arange(len(low)) == block.layout.weight, 0, -limits.MAGNITUDE)
-        strict = np.arange(len(low)) >= len(self.design.numbers)
-        for j in np.flatnonzero((low < floors) | (high > limits.MAGNITUDE) | (strict & (missing > 0))):
-            column = block.values[:, j].astype(np.float64)
-            row = np.flatnonzero((column < floors[j]) | (column > limits.MAGNITUDE) | (strict[j] & np.isnan(column)))[0]
+        found = block.first_out_of_range()
+        for j in range(len(self.design.numbers), block.layout.width):  # the target and the weight
+            if block.extremes[2, j]:
+                found = int(np.isnan(block.column(j)).argmax()), j
+        if found:
+            (row, j), names = found, [variable.name for variable in (*self.design.numbers, self.design.target)]
             raise InputError(
-                f"Row {rows[row]}, column {quoted(names[j])} is {column[row]:g}. Values must not be infinity or beyond "
-                f"±{limits.MAGNITUDE:g}, the target must not be NaN, and weights must not be negative."
+                f"Row {rows[row]}, column {quoted([*names, 'weight'][j])} is {block.column(j)[row]:g}. "
+                f"Values must not be infinity or beyond ±{limits.MAGNITUDE:g}, the target must not be NaN, "
+                "and weights must not be negative."
             )
 
     def blocks(self) -> Iterator[Block]:

@@ -61,7 +61,7 @@ class Totals:
         samples = []
         for side in range(2):
             values, codes, labels, counts = (arrays[f"{side}.{n}"] for n in ("values", "codes", "labels", "counts"))
-            samples.append(Sample(Block(layout, values, codes, Labels.from_lists(from_json(labels))), counts))
+            samples.append(Sample(Block(layout, (values,), codes, Labels.from_lists(from_json(labels))), counts))
         groups = [Moments.from_arrays(layout, arrays, f"{group}.") for group in range(GROUPS)]
         return cls(from_json(arrays["keys"]), arrays["factors"], groups, samples)
 

@@ -13,11 +13,10 @@ from lrpipe.model.design import needs_of
 from lrpipe.model.encoder import Encoder, Tally
 from lrpipe.model.fitted import Fitted
 from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.block import Block
+from lrpipe.numerics.block import Block, slices
 from lrpipe.runtime.engine import Engine
 from lrpipe.runtime.errors import InputError, counted, listed, quoted
 from lrpipe.runtime.settings import Reading
-from lrpipe.solvers.exact import slices
 from lrpipe.sources.dataset import all_parts
 from lrpipe.sources.source import Source, SourcePart
 
@@ -111,7 +110,7 @@ class Predicting:
         least, most, _ = block.extremes[:, : len(low)]
         far = np.zeros(len(block), bool)
         for j in np.flatnonzero((high > low) & ((least < low) | (most > high))):
-            outside = (block.values[:, j] < low[j]) | (block.values[:, j] > high[j])
+            outside = (block.column(j) < low[j]) | (block.column(j) > high[j])
             remarks.far[self.model.design.numbers[j].name] += int(outside.sum())
             far |= outside
         remarks.far_rows += int(far.sum())
@@ -123,7 +122,7 @@ class Predicting:
         inference, basis, root = self.model.inference, self.model.linear.basis, self.model.covariance_root()
         assert inference is not None
         variances, means = [np.empty(0)], np.array(self.model.predictor.mean)
-        for piece in slices(iter([block]), basis.size):
+        for piece in slices([block], basis.size):
             rows = basis.expand(piece)
             for f in np.flatnonzero((piece.codes < 0).any(axis=0)).tolist():
                 rows[piece.codes[:, f] < 0, basis.levels(f)] = means[basis.levels(f)]

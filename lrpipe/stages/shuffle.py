@@ -48,7 +48,9 @@ class Run:
         offset = int(self.groups.sum()) * row
         codes = paths.read(self.source, offset + start * code_row, offset + stop * code_row) if code_row else b""
         shape = (stop - start, layout.code_width)
-        return Block(layout, values.reshape(stop - start, -1), np.frombuffer(codes, "i4").reshape(shape), self.labels)
+        return Block(
+            layout, (values.reshape(stop - start, -1),), np.frombuffer(codes, "i4").reshape(shape), self.labels
+        )
 
 
 def _narrowed(block: Block) -> Block:
@@ -59,7 +61,7 @@ def _narrowed(block: Block) -> Block:
         for values in (block.values[:64], block.values):
             if not np.array_equal(narrow := values.astype(np.float32), values, equal_nan=True):
                 return block
-    return replace(block, values=narrow)
+    return replace(block, panels=(narrow,))
 
 
 def _permuted(held: list[tuple[Block, Array]], random: np.random.Generator) -> Run:

@@ -96,7 +96,7 @@ class StoredDrop:
     def chunk(self, index: int, factor: float = 1.0) -> Block:
         with self._intact():
             values, codes = self.values.read(index), self.codes.read(index)
-        return Block(self.layout, values, codes, self.labels, factor)
+        return Block(self.layout, (values,), codes, self.labels, factor)
 
     def verify(self) -> None:
         import zarr

@@ -1,0 +1,76 @@
+"""A matrix held as panels: float arrays that stand side by side, wherever each lies in memory.
+
+Decoders give one array for each column. Kernels read those where they are, since joining them
+into one array would cost about as much as the arithmetic.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lrpipe.numerics.arrays import Array
+
+Panels = tuple[Array, ...]
+
+LEAST_ROWS_APART = 30_000  # shorter columns are cheaper to join than to handle one by one
+
+
+class Columns(NamedTuple):
+    """Panels as a kernel takes them. It holds only addresses, so the panels must outlive it."""
+
+    rows: int
+    size: int
+    places: Array  # per column: its address, the bytes between two cells, and the bytes of one
+
+
+def panels_of(arrays: Sequence[Array]) -> Panels:
+    """From vectors and matrices of any numbers, in the narrowest float that holds each."""
+    floats = [np.asarray(array, np.result_type(np.float32, array.dtype)) for array in arrays]
+    aligned = (array if array.flags.aligned else array.copy() for array in floats)
+    panels = tuple(array[:, None] if array.ndim == 1 else array for array in aligned)
+    return panels if len(panels[0]) >= LEAST_ROWS_APART else (joined(panels),)
+
+
+def joined(panels: Panels) -> Array:
+    return panels[0] if len(panels) == 1 else np.concatenate([panel.T for panel in panels]).T
+
+
+def column_of(panels: Panels, column: int) -> Array:
+    for panel in panels:
+        if column < panel.shape[1]:
+            return panel[:, column]
+        column -= panel.shape[1]
+    raise IndexError(column)
+
+
+def taken(panel: Array, rows: Array) -> Array:
+    return panel.T.take(rows, axis=1).T if panel.flags.f_contiguous else panel.take(rows, axis=0)
+
+
+def located(panels: Panels) -> Columns:
+    places = []
+    for panel in panels:
+        address, (down, across) = panel.ctypes.data, panel.strides
+        places += [(address + j * across, down, panel.itemsize) for j in range(panel.shape[1])]
+    return Columns(len(panels[0]), len(panels[0]) * len(places), np.array(places, np.int64))
+
+
+def extremes_of(panels: Panels) -> Array:
+    """Rows: each column's minimum, maximum and count of missing values."""
+    low = np.concatenate([_down_columns(np.minimum, panel, np.inf) for panel in panels])
+    high = np.concatenate([_down_columns(np.fmax, panel, -np.inf) for panel in panels])
+    missing = np.zeros(len(low))
+    for j in np.flatnonzero(np.isnan(low)).tolist():
+        column = column_of(panels, j)
+        low[j], missing[j] = np.fmin.reduce(column, initial=np.inf), np.count_nonzero(np.isnan(column))
+    return np.array([low, high, missing], dtype=np.float64)
+
+
+def _down_columns(reduction: np.ufunc, panel: Array, start: float) -> Array:
+    whole, width = len(panel) // 64 * 64, panel.shape[1]
+    if whole and width > 1 and panel.flags.c_contiguous:  # NumPy vectorises along rows, so make them long
+        folded = reduction.reduce(panel[:whole].reshape(-1, 64 * width), axis=0).reshape(64, width)
+        panel = np.concatenate([folded, panel[whole:]])
+    reduced: Array = reduction.reduce(panel, axis=0, initial=start)
+    return reduced
