@@ -10,15 +10,15 @@ import numpy as np
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.labels import Labels
 from lrpipe.numerics.panels import Columns, Panels, column_of, extremes_of, joined, located, taken
-from lrpipe.numerics.sampling import scatter_rows
+from lrpipe.numerics.tiles import scatter_columns, scatter_rows
 from lrpipe.runtime import limits
 
 BLOCK_CELLS = 2_800_000
 
 
 def block_rows(columns: int) -> int:
-    """Rows per block: enough to repay Python's overhead, few enough to stay near the cache."""
-    rows = int(np.clip(BLOCK_CELLS // max(columns, 1), 8192 if columns <= 2048 else 1024, 131_072))
+    """Rows per block: enough to repay Python's overhead, in about 11 MB of float32."""
+    rows = int(np.clip(BLOCK_CELLS // max(columns, 1), 8192 if columns <= 2048 else 1024, 262_144))
     return rows // 1024 * 1024 + 80  # columns a power of two apart would share cache sets
 
 
@@ -129,7 +129,10 @@ class Block:
         done = 0
         for block in blocks:
             where, done = places[done : done + len(block)], done + len(block)
-            scatter_rows(block.values, where, self.values)
+            if len(block.panels) == 1 and block.values.flags.c_contiguous:
+                scatter_rows(block.values, where, self.values)
+            else:
+                scatter_columns(block.columns, where, self.values)
             if self.codes.size:
                 scatter_rows(block.recoded(self.labels).codes, where, self.codes)
 

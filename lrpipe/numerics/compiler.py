@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numba
+from llvmlite import ir
 from numba.core import caching, cgutils, event
 from numba.core.runtime import rtsys
-from numba.extending import intrinsic, overload, register_jitable
+from numba.extending import lower_builtin, register_jitable, type_callable
 
-from lrpipe.numerics.jit import cells_at, helpers
+from lrpipe.numerics.jit import float32_at, float64_at, helpers, prefetch
 from lrpipe.runtime import progress
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -18,7 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def compiled(function: F, fastmath: set[str]) -> F:
     while helpers:
-        register_jitable(inline="always")(helpers.pop())
+        register_jitable(forceinline=True, _nrt=False)(helpers.pop())
     dispatcher: Any = numba.njit(nogil=True, error_model="numpy", fastmath=fastmath or False)(function)
     with contextlib.suppress(RuntimeError):  # no writable folder for the cache
         dispatcher._cache = _QuickCache(function)
@@ -34,17 +35,31 @@ class _QuickCache(caching.FunctionCache):
         return self._load_overload(sig, target_context)
 
 
-@intrinsic
-def _pointer(typing_context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+def _loader(kind: Any) -> Callable[..., Any]:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        byte = builder.gep(builder.inttoptr(arguments[0], cgutils.voidptr_t), [arguments[1]])
+        cell = builder.load(builder.bitcast(byte, context.get_value_type(kind).as_pointer()), align=1)
+        return context.cast(builder, cell, kind, numba.float64)
 
-    return numba.types.voidptr(address), generate
+    return lower
 
 
-overload(cells_at, strict=False)(
-    lambda address, count, dtype: lambda address, count, dtype: numba.carray(_pointer(address), count, dtype)
-)
+def _lower_prefetch(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
+    to_write_in_every_data_cache = map(cgutils.int32_t, (1, 3, 1))
+    builder.call(function, [builder.inttoptr(arguments[0], cgutils.voidptr_t), *to_write_in_every_data_cache])
+
+
+def _define(function: Callable[..., Any], result: Any, lower: Callable[..., Any]) -> None:
+    """Have kernels emit `lower`'s instructions where they call a function of integers."""
+    type_callable(function)(lambda context: lambda address, offset=None: result)
+    lower_builtin(function, numba.types.VarArg(numba.types.Integer))(lower)
+
+
+_define(float32_at, numba.float64, _loader(numba.float32))
+_define(float64_at, numba.float64, _loader(numba.float64))
+_define(prefetch, numba.void, _lower_prefetch)
 
 
 @functools.cache

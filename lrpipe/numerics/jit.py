@@ -11,8 +11,6 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
-from lrpipe.numerics.arrays import Array
-
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -60,6 +58,14 @@ def helper(function: F) -> F:
     return function
 
 
-def cells_at(address: int, count: int, dtype: Any) -> Array:
-    """The array at an address. Kernels can call this too."""
-    return np.frombuffer((ctypes.c_char * int(count * np.dtype(dtype).itemsize)).from_address(int(address)), dtype)
+def float32_at(address: int, offset: int) -> float:
+    """The number at an address. This and the next two are for kernels, and `compiler` has their compiled forms."""
+    return ctypes.c_float.from_address(int(address + offset)).value
+
+
+def float64_at(address: int, offset: int) -> float:
+    return ctypes.c_double.from_address(int(address + offset)).value
+
+
+def prefetch(address: int) -> None:
+    """Start to bring this address into the cache. It need not be valid."""

@@ -27,8 +27,7 @@ class Columns(NamedTuple):
 def panels_of(arrays: Sequence[Array]) -> Panels:
     """From vectors and matrices of any numbers, in the narrowest float that holds each."""
     floats = [np.asarray(array, np.result_type(np.float32, array.dtype)) for array in arrays]
-    aligned = (array if array.flags.aligned else array.copy() for array in floats)
-    panels = tuple(array[:, None] if array.ndim == 1 else array for array in aligned)
+    panels = tuple(array[:, None] if array.ndim == 1 else array for array in floats)
     return panels if len(panels[0]) >= LEAST_ROWS_APART else (joined(panels),)
 
 

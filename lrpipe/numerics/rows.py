@@ -7,6 +7,8 @@ import numpy as np
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.jit import exact_kernel, helper, vector_kernel
 
+STRIP_ROWS = 2048  # levels are looked up a strip at a time, so that their cache misses overlap
+
 
 @vector_kernel
 def gradient(
@@ -24,28 +26,33 @@ def gradient(
     """Add Σ w·r·row to `out` and return Σ w·r², where r = row · theta. `values` is row-major."""
     numbers, total, constant = len(shift), 0.0, 0.0
     row, sums, slopes = np.empty(numbers), np.zeros(numbers), theta[1 : 1 + numbers].copy()
-    for i in range(len(values)):
-        residual = 0.0
-        for j in range(numbers):
-            value = np.float64(values[i, j]) - shift[j]
-            row[j] = value if value == value else 0.0
-            residual += row[j] * slopes[j]
-        residual += theta[0]
-        for j in gaps:
-            residual += theta[indicators[j]] if values[i, j] != values[i, j] else 0.0
+    residuals = np.empty(STRIP_ROWS)
+    for start in range(0, len(values), STRIP_ROWS):
+        strip, levels = values[start : start + STRIP_ROWS], codes[start : start + STRIP_ROWS]
+        residuals[:] = theta[0]
         for f in range(len(scales)):
-            scale = np.float64(values[i, scales[f]]) if scales[f] >= 0 else 1.0
-            residual += theta[starts[f] + codes[i, f]] * scale
-        weighted = residual * weights[i] if len(weights) else residual
-        total += weighted * residual
-        constant += weighted
-        for j in range(numbers):
-            sums[j] += weighted * row[j]
-        for j in gaps:
-            out[indicators[j]] += weighted if values[i, j] != values[i, j] else 0.0
+            effects, scale = theta[starts[f] :], scales[f]
+            for i in range(len(strip)):
+                residuals[i] += effects[np.uint32(levels[i, f])] * (strip[i, scale] if scale >= 0 else 1.0)
+        for i in range(len(strip)):
+            residual = residuals[i]
+            for j in range(numbers):
+                value = np.float64(strip[i, j]) - shift[j]
+                row[j] = value if value == value else 0.0
+                residual += row[j] * slopes[j]
+            for j in gaps:
+                residual += theta[indicators[j]] if strip[i, j] != strip[i, j] else 0.0
+            residuals[i] = weighted = residual * weights[start + i] if len(weights) else residual
+            total += weighted * residual
+            constant += weighted
+            for j in range(numbers):
+                sums[j] += weighted * row[j]
+            for j in gaps:
+                out[indicators[j]] += weighted if strip[i, j] != strip[i, j] else 0.0
         for f in range(len(scales)):
-            scale = np.float64(values[i, scales[f]]) if scales[f] >= 0 else 1.0
-            out[starts[f] + codes[i, f]] += weighted * scale
+            by_level, scale = out[starts[f] :], scales[f]
+            for i in range(len(strip)):
+                by_level[np.uint32(levels[i, f])] += residuals[i] * (strip[i, scale] if scale >= 0 else 1.0)
     out[0] += constant
     for j in range(numbers):
         out[1 + j] += sums[j]

@@ -58,14 +58,6 @@ def places_by_group(groups: Array, random: np.random.Generator) -> Array:
     return places
 
 
-@exact_kernel(50_000)
-def scatter_rows(values: Array, places: Array, out: Array) -> None:
-    for i in range(len(values)):
-        row = out[places[i]]
-        for j in range(values.shape[1]):
-            row[j] = values[i, j]
-
-
 def deal(sizes: Array, hands: Array, random: np.random.Generator) -> Array:
     """How many rows each hand draws from each run, when all rows are dealt uniformly: hands × runs."""
     left, drawn = sizes.astype(np.int64), np.zeros((len(hands), len(sizes)), np.int64)

@@ -1,38 +1,33 @@
-"""Kernels that read a block one cache-sized float64 tile at a time, for its moments or its predictions.
+"""Kernels that read a block one cache-sized float64 tile at a time, for its moments, predictions or shuffle.
 
 A tile has one row per dense column: ones, each number less its shift (0 where missing), then an
 indicator for each number with gaps.
 """
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.jit import cells_at, exact_kernel, helper, vector_kernel
+from lrpipe.numerics.jit import exact_kernel, float32_at, float64_at, helper, prefetch, vector_kernel
 from lrpipe.numerics.panels import Columns
 
-TILE_ROWS = 128
-
-
-@helper
-def _subtract(cells: Array, centre: float, out: Array) -> None:
-    for i in range(len(cells)):
-        out[i] = np.float64(cells[i]) - centre
+TILE_ROWS = 256
+ROWS_AHEAD = 12  # how far ahead a scatter asks for the memory that it will write
 
 
 @helper
 def _read(columns: Columns, j: int, start: int, count: int, centre: float, out: Array) -> None:
-    """Cells of column j, less `centre`. Each branch compiles to a loop of its own, and the first two vectorise."""
+    """Cells of column j, less `centre`. The first two loops are special cases of the third that vectorise."""
     step, size = columns.places[j, 1], columns.places[j, 2]
     address = columns.places[j, 0] + start * step
-    if step == 4 and size == 4:
-        _subtract(cells_at(address, count, np.float32), centre, out)
-    elif step == 8 and size == 8:
-        _subtract(cells_at(address, count, np.float64), centre, out)
-    elif size == 4:
-        _subtract(as_strided(cells_at(address, 1, np.float32), (count,), (step,)), centre, out)
+    if step == size == 4:
+        for i in range(count):
+            out[i] = float32_at(address, 4 * i) - centre
+    elif step == size == 8:
+        for i in range(count):
+            out[i] = float64_at(address, 8 * i) - centre
     else:
-        _subtract(as_strided(cells_at(address, 1, np.float64), (count,), (step,)), centre, out)
+        for i in range(count):
+            out[i] = (float32_at(address, step * i) if size == 4 else float64_at(address, step * i)) - centre
 
 
 @helper
@@ -55,7 +50,8 @@ def _read_multipliers(columns: Columns, scale: int, start: int, count: int, out:
     if scale >= 0:
         _read(columns, scale, start, count, 0.0, out)
     else:
-        out[:count] = 1.0
+        for i in range(count):
+            out[i] = 1.0
 
 
 @exact_kernel(20_000)
@@ -70,11 +66,12 @@ def predict(
     unseen: Array,
     out: Array,
 ) -> None:
-    cells = np.empty(2 * TILE_ROWS)
+    cells = np.empty(TILE_ROWS)
     for start in range(0, columns.rows, len(cells)):
         sums = out[start : start + len(cells)]
         count = len(sums)
-        sums[:] = theta[0]
+        for i in range(count):
+            sums[i] = theta[0]
         for j in range(len(shift) - 1):
             _read(columns, j, start, count, shift[j], cells)
             slope, if_missing = theta[1 + j], theta[indicators[j]] if indicators[j] >= 0 else 0.0
@@ -87,6 +84,38 @@ def predict(
                 sums[i] += (theta[starts[f] + code] if code >= 0 else unseen[f]) * cells[i]
         for i in range(count):
             sums[i] += shift[-1]
+
+
+@helper
+def _prefetch_row(matrix: Array, row: int) -> None:
+    start, size = np.int64(matrix.ctypes.data) + row * matrix.strides[0], matrix.strides[0]
+    for offset in range(0, size + 63, 64):
+        prefetch(int(start + min(offset, size - 1)))
+
+
+@exact_kernel(20_000)
+def scatter_columns(columns: Columns, places: Array, out: Array) -> None:
+    """Copy the nth row to row `places[n]` of `out`."""
+    tile = np.empty((out.shape[1], TILE_ROWS + 8))
+    for start in range(0, columns.rows, TILE_ROWS):
+        count = min(TILE_ROWS, columns.rows - start)
+        for j in range(len(tile)):
+            _read(columns, j, start, count, 0.0, tile[j])
+        for i in range(count):
+            _prefetch_row(out, int(places[min(start + i + ROWS_AHEAD, columns.rows - 1)]))
+            row = np.uint32(places[start + i])
+            for j in range(len(tile)):
+                out[row, j] = tile[j, i]
+
+
+@exact_kernel(20_000)
+def scatter_rows(values: Array, places: Array, out: Array) -> None:
+    """The same from a row-major matrix."""
+    for i in range(len(values)):
+        _prefetch_row(out, int(places[min(i + ROWS_AHEAD, len(values) - 1)]))
+        row = np.uint32(places[i])
+        for j in range(values.shape[1]):
+            out[row, j] = values[i, j]
 
 
 @exact_kernel(20_000)
@@ -111,14 +140,14 @@ def narrow_gram(columns: Columns, shift: Array, gaps: Array, roots: Array, out: 
                 for i in range(count):
                     tile[j, i] *= scale[i]
         for a in range(0, side, 3):
-            a0, a1, a2 = tile[a], tile[a + 1], tile[a + 2]
             for b in range(a, side, 3):
-                b0, b1, b2 = tile[b], tile[b + 1], tile[b + 2]
                 s00 = s01 = s02 = s10 = s11 = s12 = s20 = s21 = s22 = 0.0
                 for i in range(count):
-                    s00, s01, s02 = s00 + a0[i] * b0[i], s01 + a0[i] * b1[i], s02 + a0[i] * b2[i]
-                    s10, s11, s12 = s10 + a1[i] * b0[i], s11 + a1[i] * b1[i], s12 + a1[i] * b2[i]
-                    s20, s21, s22 = s20 + a2[i] * b0[i], s21 + a2[i] * b1[i], s22 + a2[i] * b2[i]
+                    a0, a1, a2 = tile[a, i], tile[a + 1, i], tile[a + 2, i]
+                    b0, b1, b2 = tile[b, i], tile[b + 1, i], tile[b + 2, i]
+                    s00, s01, s02 = s00 + a0 * b0, s01 + a0 * b1, s02 + a0 * b2
+                    s10, s11, s12 = s10 + a1 * b0, s11 + a1 * b1, s12 + a1 * b2
+                    s20, s21, s22 = s20 + a2 * b0, s21 + a2 * b1, s22 + a2 * b2
                 for k, total in enumerate((s00, s01, s02, s10, s11, s12, s20, s21, s22)):
                     out[a + k // 3, b + k % 3] += total
 

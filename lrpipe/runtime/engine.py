@@ -36,7 +36,7 @@ TASK_BYTES = 150 * MB  # one task's decoder, batches and blocks, or a run and it
 FAN_IN = 4
 
 # Once glibc has freed a block this large, it reuses smaller ones instead of faulting their pages in anew.
-np.empty(16 << 20, np.uint8)
+np.empty(31 << 20, np.uint8)
 
 
 class Engine:

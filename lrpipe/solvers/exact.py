@@ -17,6 +17,7 @@ from lrpipe.solvers.problem import EPSILON, Problem, Solution
 
 TOLERATED_ERROR = 1e-8
 CHEAP_QR_FLOPS = 2e10
+SMALL_ROWS = 132_000  # up to here, QR and refinement cost too little to go without
 REFINEMENTS = 6
 
 
@@ -43,7 +44,8 @@ def solve_exact(problem: Problem, rows: Rows) -> Solution:
     error, residual_error = estimated_error(problem, solution)
     count = problem.moments.rows
     cheap = count * len(problem) ** 2 <= CHEAP_QR_FLOPS
-    small = count <= block_rows(problem.basis.layout.width) and count * len(problem) ** 2 <= CHEAP_QR_FLOPS / 10
+    one_block = count <= min(block_rows(problem.basis.layout.width), SMALL_ROWS)
+    small = one_block and count * len(problem) ** 2 <= CHEAP_QR_FLOPS / 10
     # Moments cannot tell an aliased power from a merely ill-conditioned one.
     doubtful = problem.terms.computed & problem.live & (cheap | (problem.columns < problem.basis.dense))
     if small or doubtful[solution.aliased].any() or error > (TOLERATED_ERROR if cheap else 1e-4):

@@ -126,4 +126,5 @@ def _as_floats(series: pl.Series) -> Array:
         series = series.dt.total_microseconds() / 1e6
     elif series.dtype == pl.Time:
         series = series.cast(pl.Int64) / 1e9
-    return series.cast(pl.Float32 if series.dtype in (pl.Float32, pl.Boolean) else pl.Float64).to_numpy()
+    series = series.cast(pl.Float32 if series.dtype in (pl.Float32, pl.Boolean) else pl.Float64)
+    return (series.fill_null(np.nan) if series.null_count() else series).to_numpy()  # faster than leaving it to NumPy

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,12 +52,15 @@ def readable(shown: str) -> Iterator[None]:
 def as_raw(batches: Iterable[Any], positions: list[int], shown: str, first_row: int) -> Iterator[Raw]:
     with readable(shown):
         for batch in batches:
-            step = block_rows(len(positions))
-            for start in range(0, batch.num_rows, step):
-                part = batch.slice(start, step) if batch.num_rows > step else batch
-                place = functools.partial(_place, shown, first_row)
-                yield Raw(part.num_rows, dict(zip(positions, part.columns)), place)
-                first_row += part.num_rows
+            place = functools.partial(_place, shown, first_row)
+            yield Raw(batch.num_rows, dict(zip(positions, batch.columns)), place)
+            first_row += batch.num_rows
+
+
+def _cut(batches: Iterable[Any], positions: Sequence[int]) -> Iterator[Any]:
+    """These columns of the batches, a block at a time."""
+    step = block_rows(len(positions))
+    return (batch.select(positions).slice(start, step) for batch in batches for start in range(0, len(batch), step))
 
 
 def _place(shown: str, first_row: int, row: int) -> str:
@@ -98,7 +101,7 @@ class IpcPiece:
     def read(self, columns: Mapping[int, bool]) -> Iterator[Raw]:
         positions = sorted(columns)
         with _ipc(self.file) as (_, batches):
-            yield from as_raw((batch.select(positions) for batch in batches), positions, self.file.shown, 0)
+            yield from as_raw(_cut(batches, positions), positions, self.file.shown, 0)
 
 
 @contextlib.contextmanager
@@ -136,7 +139,12 @@ class MemoryPiece:
 
     def read(self, columns: Mapping[int, bool]) -> Iterator[Raw]:
         positions = sorted(columns)
-        return as_raw(self.table.select(positions).to_batches(), positions, MemoryTable.SHOWN, self.first_row)
+        return as_raw(
+            _cut(self.table.select(positions).to_batches(), range(len(positions))),
+            positions,
+            MemoryTable.SHOWN,
+            self.first_row,
+        )
 
 
 def _as_arrow(table: Any) -> Any:

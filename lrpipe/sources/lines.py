@@ -166,7 +166,7 @@ class Text:
         """Line ends and quotes in one stretch, and its first line end after even and after odd quotes."""
         data = paths.read(self.file.url, start, min(start + SLAB_BYTES, self.file.size))
         if not quoting or b'"' not in data:
-            ends = int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10))
+            ends = sum(int(np.count_nonzero(found)) for _, found in _matches(np.frombuffer(data, np.uint8), 10))
             return ends, 0, {0: (data.index(b"\n"), 0)} if ends else {}
         places, odd, quotes = _line_ends(data)
         firsts = {parity: np.flatnonzero(odd == parity)[:1] for parity in (0, 1)}
@@ -177,11 +177,13 @@ class Text:
         )
 
 
+def _matches(array: Array, byte: int) -> Iterator[tuple[int, Array]]:
+    """Going by slices keeps each comparison's result in the cache."""
+    return ((start, array[start : start + (1 << 18)] == byte) for start in range(0, len(array), 1 << 18))
+
+
 def positions(array: Array, byte: int) -> Array:
-    """Where a byte occurs. Going by slices keeps the comparison's result in the cache."""
-    found = [
-        np.flatnonzero(array[start : start + (1 << 18)] == byte) + start for start in range(0, len(array), 1 << 18)
-    ]
+    found = [np.flatnonzero(equal) + start for start, equal in _matches(array, byte)]
     return np.concatenate(found) if found else np.empty(0, np.int64)
 
 

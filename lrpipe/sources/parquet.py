@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -39,12 +40,19 @@ class ParquetPiece:
     first_row: int
     rows: int
 
+    def _batch_rows(self, columns: Mapping[int, bool]) -> int:
+        """Every batch of a category brings its whole dictionary, so those batches are longer, and equal."""
+        rows = block_rows(len(columns))
+        if all(columns.values()) or not self.rows:
+            return rows
+        return math.ceil(self.rows / max(1, round(self.rows / (2 * rows))))
+
     def read(self, columns: Mapping[int, bool], head: int | None = None) -> Iterator[Raw]:
         """With `head`, only that many rows are wanted."""
         import pyarrow.parquet as pq
 
         (footer, schema), positions, shown = _footer(self.file), sorted(columns), self.file.shown
-        names, step = schema.names, head or block_rows(len(positions))
+        names, step = schema.names, head or self._batch_rows(columns)
         with readable(shown), arrow_file(self.file) as source:
             reader = pq.ParquetFile(
                 source,

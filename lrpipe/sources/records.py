@@ -35,10 +35,8 @@ def _scan(data: Array, ends: Array, delimiter: int, out: Array) -> int:
         if quotes == 0 and not inside:
             fields += int(delimiters)
         else:
-            previous, padded = (
-                delimiter,
-                False,
-            )  # the last byte that was not a space; 256 after a closing quote
+            previous = delimiter  # the last byte that was not a space; 256 after a closing quote
+            padded = False
             for i in range(len(text)):
                 byte = int(text[i])
                 if inside:
@@ -109,7 +107,7 @@ def check_records(slab: Slab, header: Header, shown: str) -> Records:
             end = _after_last_filled(every, end - 1)
         blank[end:] = True
 
-    fits = np.isin(every[:, FIELDS], list(header.widths)) & (every[:, FILLED] <= header.columns)
+    fits = np.isin(every[:, FIELDS], list(header.widths), kind="sort") & (every[:, FILLED] <= header.columns)
     wrong = ~fits & (every[:, FILLED] > 0) & ~blank
     width = int(every[fits.argmax(), FIELDS]) if fits.any() else len(header.names)
     odd = blank | wrong | (every[:, FIELDS] != width) | (every[:, STRAY] != 0)

@@ -98,6 +98,7 @@ class DelimitedParser:
         schema = {str(i): pl.Float64 if columns.get(i) else pl.String for i in range(records.width)}
         if not len(records.table) or not columns:
             return pl.DataFrame(schema=schema)
+        marked = self.marker[:1].encode() in records.regular  # looking out for it slows the parser by a tenth
         try:
             frame = pl.read_csv(
                 records.regular,
@@ -105,7 +106,7 @@ class DelimitedParser:
                 separator=self.header.delimiter,
                 schema=schema,
                 columns=sorted(columns),
-                null_values={str(i): self.marker for i, number in columns.items() if number} or None,
+                null_values={str(i): self.marker for i, number in columns.items() if number and marked} or None,
             )
             if len(frame) == len(records.table):
                 return frame
