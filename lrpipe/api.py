@@ -12,6 +12,7 @@ from lrpipe.model.fitted import MODEL_FORMAT, MODEL_VERSION, Fitted, decode_stor
 from lrpipe.model.record import Scores
 from lrpipe.model.sql import to_sql
 from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.block import task_bytes_of
 from lrpipe.numerics.sampling import TEST
 from lrpipe.online.learner import ONLINE_FORMAT, Learner
 from lrpipe.report.facts import coefficient_rows, convergence
@@ -84,7 +85,8 @@ class Model:
     def _predictions(self, data: Any, interval: float | None, options: dict[str, Any]) -> pl.DataFrame:
         predicting, settings = Predicting(self.fitted, interval), self._settings(options)
         with start_engine(settings) as engine:
-            results = engine.map(predicting.collect, predicting.parts(origins_of(data, engine), settings, (), engine))
+            parts = predicting.parts(origins_of(data, engine), settings, (), engine)
+            results = engine.map(predicting.collect, parts, task_bytes_of(parts))
         self._remark(Remarks.sum([remarks for _, remarks in results]))
         return pl.concat([predicting.empty(()), *(frame for frames, _ in results for frame in frames)])
 

@@ -1,6 +1,5 @@
 """A scikit-learn estimator on the same path from rows to coefficients as `lrpipe.fit`."""
 
-import contextlib
 import functools
 import warnings
 from dataclasses import replace
@@ -14,15 +13,19 @@ from lrpipe.model.design import Design, Variable
 from lrpipe.model.expression import Expr
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.linear import Linear
+from lrpipe.numerics.sampling import FOLDS
 from lrpipe.report.facts import convergence
 from lrpipe.runtime.engine import start_engine
 from lrpipe.runtime.errors import InputError, require
 from lrpipe.runtime.settings import Settings, make_settings
-from lrpipe.solvers.passes import merge_groups, summarise_blocks
+from lrpipe.solvers.passes import merge_groups
 from lrpipe.sources.matrix import MatrixPart, load_rows, plain_block, row_spans
-from lrpipe.stages.ingest import PLAIN_COPIES, moment_limit, plan_memory
-from lrpipe.stages.oneshot import stored, summarise
+from lrpipe.sources.source import Split
+from lrpipe.stages.budget import moment_limit
+from lrpipe.stages.oneshot import gathered
+from lrpipe.stages.summary import summarise
 from lrpipe.stages.train import Training, train
+from lrpipe.store.chunks import READING_BYTES
 
 require("sklearn", "sklearn", "lrpipe.LinearRegression")
 
@@ -78,13 +81,9 @@ class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         threads: int | None = None,
     ) -> None:
         self.solver, self.fit_intercept, self.alpha, self.l1_ratio = solver, fit_intercept, alpha, l1_ratio
-        self.standardize, self.epochs, self.batch_size, self.learning_rate = (
-            standardize,
-            epochs,
-            batch_size,
-            learning_rate,
-        )
-        self.decay, self.seed, self.memory, self.threads = decay, seed, memory, threads
+        self.standardize, self.epochs, self.batch_size = standardize, epochs, batch_size
+        self.learning_rate, self.decay = learning_rate, decay
+        self.seed, self.memory, self.threads = seed, memory, threads
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -105,10 +104,10 @@ class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             raise InputError("X must have two dimensions of known size. For a Dask array, call compute_chunk_sizes().")
         return validate_data(self, X, reset=reset, skip_check_array=True)
 
-    def _parts(self, X: Any, y: Any, weights: Any, settings: Settings, folded: bool, before: int) -> list[MatrixPart]:
+    def _inputs(self, X: Any, y: Any, weights: Any, reset: bool) -> tuple[Design, tuple[Any, ...]]:
         if y is None:
             raise InputError("This estimator requires y to be passed, but the target y is None.")
-        arrays = [self._features(X, reset=not before)]
+        arrays = [self._features(X, reset)]
         arrays.append(y if _is_chunked(y) else validate_data(self, y=y, reset=False, y_numeric=True))
         if weights is not None:
             weights = np.full(arrays[0].shape[0], weights) if np.isscalar(weights) else weights
@@ -117,25 +116,16 @@ class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             raise InputError("X, y and sample_weight have inconsistent numbers of samples, or y is not a vector.")
         names = getattr(self, "feature_names_in_", [f"x{j}" for j in range(self.n_features_in_)])
         numbers = tuple(_column(name, j) for j, name in enumerate(names))
-        design = Design(
-            _column("y"),
-            numbers,
-            intercept=settings.intercept,
-            weights=None if weights is None else _column("weight"),
-        )
-        return MatrixPart.split(design, tuple(arrays), settings.seed, folded, before)
+        weight = None if weights is None else _column("weight")
+        return Design(_column("y"), numbers, intercept=bool(self.fit_intercept), weights=weight), tuple(arrays)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         settings = self._settings()
-        direct, limit = settings.solver in ("auto", "exact"), moment_limit(settings, PLAIN_COPIES)
-        parts = self._parts(X, y, sample_weight, settings, not direct or settings.alpha == "auto", 0)
-        design = parts[0].design
-        with start_engine(settings) as engine, contextlib.ExitStack() as stack:
-            plan_memory(engine, design, 0, limit, parts[0].folded)
-            if direct:
-                training = summarise(design, parts, settings, limit, engine)
-            else:
-                training = stack.enter_context(stored(design, [parts], settings, limit, engine))
+        design, arrays = self._inputs(X, y, sample_weight, reset=True)
+        with (
+            start_engine(settings) as engine,
+            gathered(design, 0, lambda split: [MatrixPart.cut(design, arrays, split)], settings, engine) as training,
+        ):
             return self._train(training, settings)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -143,18 +133,13 @@ class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         if self.epochs or self.learning_rate or self.decay:
             raise InputError("partial_fit is exact, so it takes no epochs or rate. See lrpipe.OnlineRegressor.")
         settings = msgspec.structs.replace(self._settings(), solver="exact", batch_size=None)
-        earlier = getattr(self, "_folds", None)
-        parts = self._parts(X, y, sample_weight, settings, settings.alpha == "auto", sum(m.rows for m in earlier or ()))
-        limit = moment_limit(settings, PLAIN_COPIES)
+        earlier, folded = getattr(self, "_folds", []), settings.alpha == "auto"
+        design, arrays = self._inputs(X, y, sample_weight, reset=not earlier)
+        split, limit = Split(settings.seed, 0.0) if folded else None, moment_limit(settings, folded=False)
+        parts = MatrixPart.cut(design, arrays, split, before=sum(fold.rows for fold in earlier))
         with start_engine(settings) as engine:
-            training = summarise(parts[0].design, parts, settings, limit, engine)
-            folds = list(training.folds)
-            if earlier:
-                padded = [
-                    *folds,
-                    *[summarise_blocks(training.design.layout, limit, [])] * (len(earlier) - len(folds)),
-                ]
-                folds = merge_groups(limit, [earlier, padded]) + padded[len(earlier) :]
+            training = summarise(design, parts, FOLDS if folded else 1, limit, engine)
+            folds = merge_groups(limit, [earlier, list(training.folds)])
             return self._train(replace(training, folds=folds, rows=None, sample=None), settings)
 
     def _train(self, training: Training, settings: Settings) -> Self:
@@ -176,4 +161,4 @@ class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         if hasattr(X, "map_blocks"):
             return X.rechunk({1: -1}).map_blocks(functools.partial(_predict_rows, linear), drop_axis=1, dtype="f8")
         with start_engine(self._settings()) as engine:
-            return np.concatenate(engine.map(functools.partial(_predict_span, linear, X), row_spans(X)))
+            return np.concatenate(engine.map(functools.partial(_predict_span, linear, X), row_spans(X), READING_BYTES))

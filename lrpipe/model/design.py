@@ -82,8 +82,16 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         others = (self.where, self.weights, self.cluster, self.split_by)
         return [self.target, *self.features, *filter(None, others)]
 
+    @property
+    def computed(self) -> int:
+        """How many columns encoding makes, as opposed to passing them on."""
+        return sum(v.expr.column is None for v in self.variables) + sum(len(f.variables) > 1 for f in self.factors)
+
+    def without(self, *roles: str) -> "Design":
+        return msgspec.structs.replace(self, **dict.fromkeys(roles))
+
     def for_prediction(self) -> "Design":
-        return msgspec.structs.replace(self, where=None, weights=None, cluster=None, split_by=None)
+        return self.without("where", "weights", "cluster", "split_by")
 
     @property
     def transformed(self) -> bool:
@@ -93,3 +101,7 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
 
 def needs_of(variables: Iterable[Variable]) -> tuple[Need, ...]:
     return tuple(dict.fromkeys(need for variable in variables for need in variable.expr.needs()))
+
+
+def columns_of(variables: Iterable[Variable]) -> list[str]:
+    return [name for name, _ in needs_of(variables)]

@@ -67,6 +67,10 @@ class Block:
     def columns(self) -> Columns:
         return located(self.panels)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (*self.panels, self.codes))
+
     def column(self, position: int) -> Array:
         return column_of(self.panels, position)
 
@@ -110,12 +114,18 @@ class Block:
         """The same rows, with codes that point into `labels`."""
         if labels is self.labels or not labels.lists:
             return self
-        codes = self.codes.copy()
-        for column, mapping in enumerate(self.labels.maps_to(labels)):
-            codes[:, column] = mapping.take(self.codes[:, column])
+        codes = labels.recode(self.codes, self.labels)
         if len(labels.lists) < len(self.labels.lists):
             labels = Labels([*labels.lists, *self.labels.lists[len(labels.lists) :]])
         return replace(self, codes=codes, labels=labels)
+
+    def compacted(self) -> "Block":
+        """The same rows as one panel, with only the labels that they use."""
+        codes, lists = np.empty_like(self.codes), []
+        for f, labels in enumerate(self.labels.lists):
+            used, codes[:, f] = np.unique(self.codes[:, f], return_inverse=True)
+            lists.append(labels.gather(used))
+        return replace(self, panels=(self.values,), codes=codes, labels=Labels(lists))
 
     @staticmethod
     def join(blocks: Sequence["Block"]) -> "Block":
@@ -164,7 +174,15 @@ class Part(Protocol):
     def rows(self) -> int:
         """How many rows it has, or an estimate."""
 
+    @property
+    def task_bytes(self) -> int:
+        """About how much memory a pass over it takes."""
+
     def blocks(self) -> Iterator[Block]: ...
+
+
+def task_bytes_of(parts: Iterable[Part]) -> int:
+    return max((part.task_bytes for part in parts), default=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,6 +190,7 @@ class Loaded:
     """A part that is already in memory."""
 
     held: tuple[Block, ...]
+    task_bytes = 1
 
     @classmethod
     def of(cls, blocks: Iterable[Block]) -> "Loaded":

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numba
 from llvmlite import ir
 from numba.core import caching, cgutils, event
-from numba.core.runtime import rtsys
+from numba.core.runtime.nrt import rtsys
 from numba.extending import lower_builtin, register_jitable, type_callable
 
 from lrpipe.numerics.jit import float32_at, float64_at, helpers, prefetch
@@ -22,7 +22,7 @@ def compiled(function: F, fastmath: set[str]) -> F:
         register_jitable(forceinline=True, _nrt=False)(helpers.pop())
     dispatcher: Any = numba.njit(nogil=True, error_model="numpy", fastmath=fastmath or False)(function)
     with contextlib.suppress(RuntimeError):  # no writable folder for the cache
-        dispatcher._cache = _QuickCache(function)
+        dispatcher._cache = _QuickCache(function)  # type: ignore[no-untyped-call]
     kernel: F = dispatcher
     return kernel
 
@@ -32,7 +32,7 @@ class _QuickCache(caching.FunctionCache):
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         rtsys.initialize(target_context)
-        return self._load_overload(sig, target_context)
+        return self._load_overload(sig, target_context)  # type: ignore[no-untyped-call]
 
 
 def _loader(kind: Any) -> Callable[..., Any]:

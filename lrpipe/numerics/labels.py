@@ -46,18 +46,35 @@ class Labels:
         distinct = list(dict.fromkeys(many))
         if len(distinct) == 1 or not distinct[0].lists:
             return distinct[0]
-        columns = [factorise(pl.concat(lists)) for lists in zip(*(each.lists for each in distinct))]
+        columns = [_united(lists) for lists in zip(*(each.lists for each in distinct))]
         union = cls([labels for _, labels in columns])
-        starts = np.cumsum([[0] * len(columns), *(each.sizes for each in distinct)], axis=0)
-        for each, start, stop in zip(distinct, starts, starts[1:]):
-            each._maps[union] = [codes[a:b].copy() for (codes, _), a, b in zip(columns, start, stop)]
+        for i, each in enumerate(distinct):
+            each._maps[union] = [maps[i] for maps, _ in columns]
         return union
+
+    def recode(self, codes: Array, old: "Labels") -> Array:
+        """Codes that point into `old`, made to point into these labels. Further columns stay as they are."""
+        if old is self:
+            return codes
+        recoded = codes.copy()
+        for column, mapping in enumerate(old.maps_to(self)):
+            recoded[:, column] = mapping.take(codes[:, column])
+        return recoded
 
     def maps_to(self, other: "Labels") -> list[Array]:
         """For each of the columns that `other` has, the code there of each label here, or -1."""
         if other not in self._maps:
             self._maps[other] = [_find(ours, theirs) for ours, theirs in zip(self.lists, other.lists)]
         return self._maps[other]
+
+
+def _united(lists: Sequence[pl.Series]) -> tuple[list[Array], pl.Series]:
+    """The labels of all the lists in order of first appearance, and where each list's stand among them."""
+    longest = max(lists, key=len)
+    if all(each.equals(longest.head(len(each))) for each in lists):  # as in the batches of one row group
+        return [np.arange(len(each), dtype=np.int32) for each in lists], longest
+    codes, labels = factorise(pl.concat(lists))
+    return [part.copy() for part in np.split(codes, np.cumsum([len(each) for each in lists[:-1]]))], labels
 
 
 def _find(labels: pl.Series, among: pl.Series) -> Array:

@@ -25,8 +25,8 @@ class Columns(NamedTuple):
 
 
 def panels_of(arrays: Sequence[Array]) -> Panels:
-    """From vectors and matrices of any numbers, in the narrowest float that holds each."""
-    floats = [np.asarray(array, np.result_type(np.float32, array.dtype)) for array in arrays]
+    """From vectors and matrices of any numbers, each in float32 if its type allows and otherwise in float64."""
+    floats = [np.asarray(array, np.float32 if np.can_cast(array.dtype, np.float32) else np.float64) for array in arrays]
     panels = tuple(array[:, None] if array.ndim == 1 else array for array in floats)
     return panels if len(panels[0]) >= LEAST_ROWS_APART else (joined(panels),)
 

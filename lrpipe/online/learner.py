@@ -99,7 +99,7 @@ class Learner:
         """Starts with the coefficients of `model`. Only a slope for a level that it never saw starts at 0."""
         learner = cls(msgspec.structs.replace(model.settings, target=model.design.target.name, half_life=half_life))
         learner.design = msgspec.structs.replace(
-            model.design.for_prediction(), missing="impute", where=model.design.where
+            model.design.without("weights", "cluster", "split_by"), missing="impute"
         )
         p, basis, core = model.predictor, model.linear.basis, learner.core
 

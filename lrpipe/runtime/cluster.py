@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from lrpipe.runtime import paths
@@ -12,6 +12,7 @@ from lrpipe.runtime.errors import InputError, StorageError, require
 from lrpipe.runtime.settings import Settings
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 CONNECT_SECONDS = 10
 
@@ -59,6 +60,13 @@ class ClusterEngine(Engine):
             return items
         return list(self._client.map(load, list(items), pure=False))
 
+    def room(self, task_bytes: int) -> int:
+        return 0  # results would travel
+
+    @contextlib.contextmanager
+    def streaming(self, function: Callable[[T], R], items: Sequence[T], task_bytes: int) -> Iterator[Iterable[R]]:
+        yield self.map(function, items)
+
     def _runner(self) -> Callable[[Any, Any], Any]:
         return _run_on_worker
 
@@ -67,7 +75,7 @@ class ClusterEngine(Engine):
 
         return item if isinstance(item, TaskRef) else super()._argument(item)
 
-    def _compute(self, graph: dict[Any, Any], key: Any) -> Any:
+    def _compute(self, graph: dict[Any, Any], key: Any, task_bytes: int) -> Any:
         from distributed import KilledWorker
 
         try:

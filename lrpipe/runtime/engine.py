@@ -32,7 +32,7 @@ R = TypeVar("R")
 MB = 1_000_000
 LIBRARY_BYTES = 300 * MB  # the interpreter with NumPy, numba, Polars and Arrow at work
 PREFECT_BYTES = 180 * MB
-TASK_BYTES = 150 * MB  # one task's decoder, batches and blocks, or a run and its permuted copy
+TASK_BYTES = 150 * MB  # for a task that gives no estimate of its own
 FAN_IN = 4
 
 # Once glibc has freed a block this large, it reuses smaller ones instead of faulting their pages in anew.
@@ -51,20 +51,41 @@ class Engine:
         self.spare_bytes = parse_size(settings.memory) - self._fixed
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self.threads = settings.threads or cores or 1
+        self.model_bytes = 0  # what each task holds of the model, on top of its rows
         self._pools: dict[int, ThreadPoolExecutor] = {}
-        self.plan(TASK_BYTES)
+        self.require(TASK_BYTES)
 
-    def plan(self, task_bytes: int, purpose: str = "This job") -> None:
-        """Keep as many tasks of this size in flight as fit, or refuse if one does not."""
+    def require(self, task_bytes: int, purpose: str = "This job") -> None:
+        """Refuse unless one task of this size fits."""
         if task_bytes > self.spare_bytes:
             needed = -(-(self._fixed + task_bytes) // (10 * MB)) * 10
             raise InputError(f"{purpose} needs {needed:,} MB, and --memory is {self.memory}. Pass --memory {needed}MB.")
-        self.threads = min(self.threads, self.spare_bytes // task_bytes)
 
-    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        return self.reduce(lambda item: [function(item)], items, _chain) if items else []
+    def in_flight(self, task_bytes: int) -> int:
+        """How many tasks of this size run at once."""
+        return max(1, min(self.threads, self.spare_bytes // (task_bytes + self.model_bytes)))
 
-    def reduce(self, function: Callable[[T], R], items: Sequence[T], merge: Callable[[list[R]], R]) -> R:
+    def room(self, task_bytes: int) -> int:
+        """How much the results of such tasks may take in all, if they stay in memory."""
+        return max(0, self.spare_bytes - self.in_flight(task_bytes) * (task_bytes + self.model_bytes)) // 2
+
+    def map(self, function: Callable[[T], R], items: Sequence[T], task_bytes: int = TASK_BYTES) -> list[R]:
+        return self.reduce(lambda item: [function(item)], items, _chain, task_bytes) if items else []
+
+    @contextlib.contextmanager
+    def streaming(self, function: Callable[[T], R], items: Sequence[T], task_bytes: int) -> Iterator[Iterable[R]]:
+        """As `map`, but each result can be used while later ones are still being made."""
+        with self._threads(task_bytes) as (pool, _):
+            futures = [_in_context(pool)(function, item) for item in items]
+            yield (future.result() for future in futures)
+
+    def reduce(
+        self,
+        function: Callable[[T], R],
+        items: Sequence[T],
+        merge: Callable[[list[R]], R],
+        task_bytes: int = TASK_BYTES,
+    ) -> R:
         """Merge `function` of every item, neighbours first. There must be at least one item."""
         if len(items) == 1 and self.local:
             return function(items[0])
@@ -80,7 +101,7 @@ class Engine:
             level = [(f"merge-{name}", len(graph) + i) for i in range(len(groups))]
             for key, group in zip(level, groups):
                 graph[key] = Task(key, self._runner(), merge, List(*map(TaskRef, group)))
-        result: R = self._compute(graph, level[0])
+        result: R = self._compute(graph, level[0], task_bytes)
         return result
 
     def _runner(self) -> Callable[[Any, Any], Any]:
@@ -91,20 +112,25 @@ class Engine:
 
         return DataNode(None, item)
 
-    def _compute(self, graph: dict[Any, Any], key: Any) -> Any:
+    def _compute(self, graph: dict[Any, Any], key: Any, task_bytes: int) -> Any:
         from dask.local import get_async
 
-        # The same threads serve every graph: allocators keep memory for each thread, even one that has ended.
-        pool, started = self._pools.setdefault(self.threads, ThreadPoolExecutor(self.threads)), time.monotonic()
+        with self._threads(task_bytes) as (pool, count):
+            return get_async(_in_context(pool), count, graph, key)
+
+    @contextlib.contextmanager
+    def _threads(self, task_bytes: int) -> Iterator[tuple[ThreadPoolExecutor, int]]:
+        count, started = self.in_flight(task_bytes), time.monotonic()
+        # The same threads serve again: allocators keep memory for each thread, even one that has ended.
+        pool = self._pools.setdefault(count, ThreadPoolExecutor(count))
         try:
             with progress.cancelling():
-                result = get_async(_in_context(pool), self.threads, graph, key)
+                yield pool, count
         except BaseException:
-            self._pools.pop(self.threads).shutdown()  # no task may go on writing after the clean-up
+            self._pools.pop(count).shutdown(cancel_futures=True)  # no task may go on writing after the clean-up
             raise
         if time.monotonic() - started > 0.3:
             _release_memory()
-        return result
 
     def hold(self, load: Callable[[T], T], items: Sequence[T], size: int, mapped: bool) -> Sequence[T]:
         """Items that are cheap to read again: loaded once if they fit and are not mapped files."""
@@ -117,10 +143,15 @@ class Engine:
 class Serial(Engine):
     """The same trees, one task after another: for work that is itself a task."""
 
-    def __init__(self) -> None:
-        self.threads = 1
+    def __init__(self, room: int = 0) -> None:
+        self.threads, self._room = 1, room
 
-    def reduce(self, function: Callable[[T], R], items: Sequence[T], merge: Callable[[list[R]], R]) -> R:
+    def room(self, task_bytes: int) -> int:
+        return self._room
+
+    def reduce(
+        self, function: Callable[[T], R], items: Sequence[T], merge: Callable[[list[R]], R], task_bytes: int = 0
+    ) -> R:
         span = next(FAN_IN**depth for depth in range(64) if FAN_IN**depth >= len(items))
         return _subtree(function, items, merge, span)
 

@@ -1,6 +1,7 @@
 """Files on local disk or at fsspec URLs. Local paths never import fsspec."""
 
 import contextlib
+import io
 import mmap
 import os
 import re
@@ -93,9 +94,15 @@ def write(url: str, parts: Sequence[Bytes], to_keep: bool = False) -> None:
     os.makedirs(os.path.dirname(url), exist_ok=True)
     with open(url, "wb") as file:
         file.writelines(parts)
-        if to_keep and hasattr(os, "posix_fadvise"):  # starts the write-back now, so that `flush` has less to wait for
-            file.flush()
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if to_keep:
+            start_flush(file)
+
+
+def start_flush(file: IO[bytes]) -> None:
+    """Have the disk begin on what a local file holds so far, so that `flush` has less to wait for."""
+    if hasattr(os, "posix_fadvise") and isinstance(file, io.BufferedWriter) and file.seekable():
+        file.flush()
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def make_private(url: str) -> None:

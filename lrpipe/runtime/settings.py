@@ -82,6 +82,10 @@ class Settings(Reading, frozen=True, kw_only=True, omit_defaults=True):
         return self.alpha != 0
 
     @property
+    def stochastic(self) -> bool:
+        return self.solver in ("sgd", "minibatch")
+
+    @property
     def textbook(self) -> bool:
         """Whether a rate is given, so that gradient solvers take the plain update."""
         return self.learning_rate is not None or self.decay is not None

@@ -1,11 +1,12 @@
 """Passes over the rows, each a Dask map-reduce."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from lrpipe.numerics.block import Block, Layout, Loaded, Part, block_rows
+from lrpipe.numerics.block import Block, Layout, Loaded, Part, block_rows, task_bytes_of
 from lrpipe.numerics.labels import Labels
 from lrpipe.numerics.moments import Moments, merge_moments, moments_of
 from lrpipe.runtime import progress
@@ -24,6 +25,10 @@ class Bundle:
     @property
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
+
+    @property
+    def task_bytes(self) -> int:
+        return task_bytes_of(self.parts)
 
     def blocks(self) -> Iterator[Block]:
         return (block for part in self.parts for block in part.blocks())
@@ -48,7 +53,7 @@ class Rows:
     def __init__(self, engine: Engine, layout: Layout, strips: Sequence[Sequence[Part]], mapped: bool = True) -> None:
         self.engine, self.layout, self.strips, self._mapped = engine, layout, strips, mapped
         parts = [part for strip in strips for part in strip]
-        self.count = sum(part.rows for part in parts)
+        self.count, self.task_bytes = sum(part.rows for part in parts), task_bytes_of(parts)
         self.task_rows = 3 * block_rows(layout.width + layout.code_width)
         self._tasks: Sequence[Part] = [Bundle(group) for group in bundled(parts, self.task_rows)]
         self.passes = 0
@@ -56,7 +61,7 @@ class Rows:
     def reduce(self, label: str, function: Callable[[Iterator[Block]], R], merge: Callable[[list[R]], R]) -> R:
         self.passes += 1
         with progress.activity(label, self.count):
-            return self.engine.reduce(functools.partial(_on_blocks, function), self._tasks, merge)
+            return self.engine.reduce(functools.partial(_on_blocks, function), self._tasks, merge, self.task_bytes)
 
     def hold(self, labels: Labels) -> None:
         """Prepare for many passes: keep the rows in memory or on the workers, if that helps and they fit."""
@@ -95,7 +100,7 @@ def coalesced(blocks: Iterable[Block]) -> Iterator[Block]:
 
 
 def summarise_blocks(layout: Layout, limit: int, blocks: Iterable[Block]) -> Moments:
-    each = (moments_of(block, limit) for block in coalesced(blocks))
+    each = (moments_of(block, limit) for block in coalesced(filter(len, blocks)))
     return accumulate(each, limit) or moments_of(Block.empty(layout), limit)
 
 
@@ -115,5 +120,6 @@ def add_up(results: list[tuple[Any, ...]]) -> tuple[Any, ...]:
 
 
 def merge_groups(limit: int, results: list[list[Moments]]) -> list[Moments]:
-    """Merge lists of moments, one for each fold, position by position."""
-    return [accumulate((each for each in group if each.rows), limit) or group[0] for group in zip(*results)]
+    """Merge lists of moments, one for each fold, position by position. A list may lack the last folds."""
+    groups = (list(filter(None, group)) for group in itertools.zip_longest(*results))
+    return [accumulate((each for each in group if each.rows), limit) or group[0] for group in groups]

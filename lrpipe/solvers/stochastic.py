@@ -36,6 +36,10 @@ class Trainer:
     monitor_every: int
     stride: int  # updates between two points of the average
 
+    @property
+    def task_bytes(self) -> int:
+        return max(TASK_BYTES, 40 * self.batch * len(self.coordinates.dense))
+
     def _tiles(self, buffers: Sequence[Buffer], depth: int) -> Iterator[Ready]:
         """Buffers are read ahead on one thread, and their tiles shuffled and transformed ahead on others."""
         labels = self.coordinates.basis.labels
@@ -100,7 +104,7 @@ def descend_stochastic(objective: Objective, start: Array, checkpoint: Checkpoin
     settings, rows, problem = objective.settings, objective.rows, objective.problem
     trainer = _trainer(objective, solver)
     coordinates, engine = trainer.coordinates, rows.engine
-    engine.plan(max(TASK_BYTES, 40 * trainer.batch * len(coordinates.dense)), "This --batch-size")
+    engine.require(trainer.task_bytes, "This --batch-size")
     most = settings.epochs or int(np.clip(2e7 // problem.moments.rows, 20, 2000))
     point = np.zeros(coordinates.size) if settings.textbook else coordinates.from_theta(problem.theta(start))
     fresh = dict.fromkeys(("updates", "averaged", "epoch", "buffer"), np.array(0))
@@ -137,7 +141,8 @@ def _epoch(trainer: Trainer, objective: Objective, state: State, buffers: list[B
     engine, first = objective.rows.engine, int(state["buffer"])
     if engine.local:
         after -= sum(buffer.rows for buffer in buffers[:first])
-        for done, reached in enumerate(trainer.train(state, buffers[first:], after, engine.threads), first + 1):
+        depth = engine.in_flight(trainer.task_bytes)
+        for done, reached in enumerate(trainer.train(state, buffers[first:], after, depth), first + 1):
             yield reached | {"buffer": np.array(done)}
     elif left := buffers[first:]:
         shares = [left[i :: engine.workers] for i in range(min(engine.workers, len(left)))]

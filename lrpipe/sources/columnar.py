@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from lrpipe.numerics.block import block_rows
 from lrpipe.runtime import paths
-from lrpipe.runtime.engine import Engine
+from lrpipe.runtime.engine import MB, TASK_BYTES, Engine
 from lrpipe.runtime.errors import InputError, printable
 from lrpipe.sources.files import File
 from lrpipe.sources.table import Piece, Raw, tidy_names
@@ -63,6 +63,11 @@ def _cut(batches: Iterable[Any], positions: Sequence[int]) -> Iterator[Any]:
     return (batch.select(positions).slice(start, step) for batch in batches for start in range(0, len(batch), step))
 
 
+def batch_bytes(rows: int, columns: int) -> int:
+    """The memory for a batch, the one before it, and what encoding makes of them."""
+    return 10 * MB + rows * (16 * columns + 40)
+
+
 def _place(shown: str, first_row: int, row: int) -> str:
     return f"{shown}, row {first_row + row + 1}"
 
@@ -97,6 +102,9 @@ class IpcPiece:
     file: File
     rows: int
     first_row: int = 0
+
+    def task_bytes(self, columns: Mapping[int, bool]) -> int:
+        return TASK_BYTES
 
     def read(self, columns: Mapping[int, bool]) -> Iterator[Raw]:
         positions = sorted(columns)
@@ -136,6 +144,9 @@ class MemoryPiece:
     @property
     def rows(self) -> int:
         return int(self.table.num_rows)
+
+    def task_bytes(self, columns: Mapping[int, bool]) -> int:
+        return batch_bytes(block_rows(len(columns)), len(columns))
 
     def read(self, columns: Mapping[int, bool]) -> Iterator[Raw]:
         positions = sorted(columns)

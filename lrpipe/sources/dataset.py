@@ -3,9 +3,9 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-from lrpipe.model.design import Design
+from lrpipe.model.design import Design, columns_of
 from lrpipe.model.language import fold_name
 from lrpipe.model.planning import named_columns, plan_design
 from lrpipe.runtime import progress
@@ -14,12 +14,14 @@ from lrpipe.runtime.errors import InputError, quoted
 from lrpipe.runtime.settings import Reading, Settings
 from lrpipe.sources.files import File, find_files
 from lrpipe.sources.lines import SLAB_BYTES
-from lrpipe.sources.source import Source
+from lrpipe.sources.source import Source, SourcePart, Split
 from lrpipe.sources.survey import survey
 
-R = TypeVar("R")
+Use = Callable[[Source, Engine], list[SourcePart]]
+Opened = list[SourcePart] | InputError
 
 SURVEYED_FILES = 9
+NOTES_SHOWN = 5
 
 
 def origins_of(data: Any, engine: Engine) -> list[Any]:
@@ -59,34 +61,27 @@ def design_for(origins: Sequence[Any], settings: Settings, unanimous: bool = Fal
 
 
 def open_each(
-    origins: Sequence[Any],
-    wanted: Sequence[str],
-    reading: Reading,
-    use: Callable[[Source, Engine], R],
-    engine: Engine,
-    tolerant: bool = False,
-) -> list[R | InputError]:
-    """`use` of every origin's source. If `tolerant`, an origin that fails gives its error instead.
+    origins: Sequence[Any], wanted: Sequence[str], reading: Reading, use: Use, engine: Engine
+) -> list[Opened]:
+    """The parts that `use` makes of each origin's source, or the error that it met.
 
     Small files are opened side by side. A large one has the engine to itself, to find its pieces.
     """
-
     small = [i for i, each in enumerate(origins) if isinstance(each, File) and each.size <= 4 * SLAB_BYTES]
     attempt = functools.partial(_attempt, wanted, reading, use)
     opened = dict(zip(small, engine.map(functools.partial(attempt, Serial()), [origins[i] for i in small])))
     results = [opened.get(i) or attempt(engine, origin) for i, origin in enumerate(origins)]
     notes = [note for _, found in results for note in found]
-    for note in notes[:5] + [f"{len(notes) - 5:,} more notes like these."] * (len(notes) > 5):
+    for note in notes[:NOTES_SHOWN]:
         progress.note(note)
-    for result, _ in results:
-        if isinstance(result, InputError) and not tolerant:
-            raise result
+    if len(notes) > NOTES_SHOWN:
+        progress.note(f"{len(notes) - NOTES_SHOWN:,} more notes like these.")
     return [result for result, _ in results]
 
 
 def _attempt(
-    wanted: Sequence[str], reading: Reading, use: Callable[[Source, Engine], R], engine: Engine, origin: Any
-) -> tuple[R | InputError, list[str]]:
+    wanted: Sequence[str], reading: Reading, use: Use, engine: Engine, origin: Any
+) -> tuple[Opened, list[str]]:
     try:
         source = Source(origin, wanted, reading)
         return use(source, engine), source.table.notes
@@ -94,12 +89,23 @@ def _attempt(
         return error.with_traceback(None), []
 
 
+def parts_by_origin(
+    origins: Sequence[Any], design: Design, reading: Reading, engine: Engine, split: Split | None
+) -> list[Opened]:
+    """For training."""
+    use = functools.partial(Source.parts, design=design, split=split)
+    return open_each(origins, columns_of(design.variables), reading, use, engine)
+
+
+def all_opened(opened: Sequence[Opened]) -> list[list[SourcePart]]:
+    """The parts of each origin, unless one has failed."""
+    for result in opened:
+        if isinstance(result, InputError):
+            raise result
+    return [parts for parts in opened if isinstance(parts, list)]
+
+
 def all_parts(
-    origins: Sequence[Any],
-    wanted: Sequence[str],
-    reading: Reading,
-    use: Callable[[Source, Engine], list[R]],
-    engine: Engine,
-) -> list[R]:
-    opened = open_each(origins, wanted, reading, use, engine)
-    return [part for parts in opened if isinstance(parts, list) for part in parts]
+    origins: Sequence[Any], wanted: Sequence[str], reading: Reading, use: Use, engine: Engine
+) -> list[SourcePart]:
+    return [part for parts in all_opened(open_each(origins, wanted, reading, use, engine)) for part in parts]

@@ -16,7 +16,9 @@ from lrpipe.numerics.labels import Labels
 from lrpipe.numerics.panels import panels_of
 from lrpipe.numerics.sampling import groups_of
 from lrpipe.runtime import limits, progress
+from lrpipe.runtime.engine import MB
 from lrpipe.runtime.errors import InputError, quoted
+from lrpipe.sources.source import Split
 
 
 def row_spans(matrix: Any) -> list[tuple[int, int]]:
@@ -47,8 +49,13 @@ class MatrixPart:
     salt: int
     folded: bool
 
+    @property
+    def task_bytes(self) -> int:
+        in_memory = isinstance(self.arrays[0], np.ndarray)
+        return 40 * MB + (0 if in_memory else 16 * self.rows * self.design.layout.width)
+
     @classmethod
-    def split(cls, design: Design, arrays: tuple[Any, ...], salt: int, folded: bool, before: int) -> list["MatrixPart"]:
+    def cut(cls, design: Design, arrays: tuple[Any, ...], split: Split | None, before: int = 0) -> list["MatrixPart"]:
         """NumPy arrays are cut now, so that a task on a cluster carries only its own rows."""
         parts = []
         for start, stop in row_spans(arrays[0]):
@@ -56,7 +63,7 @@ class MatrixPart:
                 own, span = tuple(array[start:stop] for array in arrays), (0, stop - start)
             else:
                 own, span = arrays, (start, stop)
-            parts.append(cls(design, own, *span, before + start, salt, folded))
+            parts.append(cls(design, own, *span, before + start, split.seed if split else 0, split is not None))
         return parts
 
     @property

@@ -14,7 +14,7 @@ import pyarrow as pa
 from lrpipe.numerics.block import block_rows
 from lrpipe.runtime import paths
 from lrpipe.runtime.engine import Engine, read_ahead
-from lrpipe.sources.columnar import Columnar, arrow_file, as_raw, readable
+from lrpipe.sources.columnar import Columnar, arrow_file, as_raw, batch_bytes, readable
 from lrpipe.sources.files import File
 from lrpipe.sources.table import Piece, Raw
 
@@ -39,6 +39,11 @@ class ParquetPiece:
     groups: list[int]
     first_row: int
     rows: int
+    page_bytes: int  # of a column's open page
+
+    def task_bytes(self, columns: Mapping[int, bool]) -> int:
+        decoder = 3 * min(len(columns) * self.page_bytes, OPEN_PAGE_BYTES)
+        return decoder + batch_bytes(min(self._batch_rows(columns), self.rows), len(columns))
 
     def _batch_rows(self, columns: Mapping[int, bool]) -> int:
         """Every batch of a category brings its whole dictionary, so those batches are longer, and equal."""
@@ -64,8 +69,7 @@ class ParquetPiece:
                 page_checksum_verification=True,
             )
             decode = functools.partial(reader.iter_batches, step, use_threads=False)
-            largest = max((footer.row_group(i).total_byte_size for i in self.groups), default=0)
-            width = OPEN_PAGE_BYTES // min(largest // max(footer.num_columns, 1) + 1, PAGE_BYTES)
+            width = OPEN_PAGE_BYTES // self.page_bytes
             sets = [[names[i] for i in positions[start : start + width]] for start in range(0, len(positions), width)]
             if len(sets) <= 1:
                 batches = decode(self.groups, [names[i] for i in positions])
@@ -104,10 +108,13 @@ class ParquetTable(Columnar):
         footer, schema = _footer(file)
         super().__init__(file.shown, schema)
         self._file = file
-        self._sizes = [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
+        groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
+        self._sizes = [group.num_rows for group in groups]
+        largest = max((group.total_byte_size for group in groups), default=0)
+        self._page_bytes = min(largest // max(footer.num_columns, 1) + 1, PAGE_BYTES)
 
     def _head(self, positions: list[int], rows: int) -> Iterator[Raw]:
-        piece = ParquetPiece(self._file, list(range(len(self._sizes))), 0, 0)
+        piece = ParquetPiece(self._file, list(range(len(self._sizes))), 0, 0, self._page_bytes)
         return piece.read(dict.fromkeys(positions, True), rows)
 
     def pieces(self, engine: Engine) -> list[Piece]:
@@ -117,6 +124,6 @@ class ParquetTable(Columnar):
             groups.append(group)
             rows += size
             if rows >= min(PIECE_ROWS, 7 * block_rows(len(self.names))) or group == len(self._sizes) - 1:
-                pieces.append(ParquetPiece(self._file, groups, first, rows))
+                pieces.append(ParquetPiece(self._file, groups, first, rows, self._page_bytes))
                 groups, first, rows = [], first + rows, 0
         return pieces

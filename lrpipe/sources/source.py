@@ -104,6 +104,10 @@ class SourcePart:
     def first_row(self) -> int:
         return self.piece.first_row
 
+    @property
+    def task_bytes(self) -> int:
+        return self.piece.task_bytes(self.converter.columns) + 24 * self.design.computed * min(self.rows, 500_000)
+
     def batches(self) -> Iterator[Batch]:
         for raw in self.piece.read(self.converter.columns):
             if raw.rows:
@@ -176,8 +180,8 @@ class Source:
 
     def parts(
         self,
-        design: Design,
         engine: Engine,
+        design: Design,
         split: Split | None = None,
         keep: Sequence[str] = (),
         labelled: bool = True,

@@ -34,6 +34,9 @@ class Piece(Protocol):
     def rows(self) -> int:
         """How many rows it has, or an estimate."""
 
+    def task_bytes(self, columns: Mapping[int, bool]) -> int:
+        """About how much memory it takes to read and encode these columns."""
+
     def read(self, columns: Mapping[int, bool]) -> Iterator[Raw]:
         """`columns` says for each wanted position whether it will be used only as a number."""
 

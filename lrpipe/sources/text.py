@@ -16,7 +16,7 @@ from lrpipe.runtime.errors import InputError, counted, printable
 from lrpipe.runtime.settings import Reading
 from lrpipe.sources import numbers
 from lrpipe.sources.header import Header, find_header
-from lrpipe.sources.lines import Slab, Span, Text, undecodable
+from lrpipe.sources.lines import SLAB_BYTES, Slab, Span, Text, undecodable
 from lrpipe.sources.records import Records, check_records
 from lrpipe.sources.table import Piece, Raw, tidy_names
 
@@ -34,6 +34,10 @@ class TextPiece:
     @property
     def rows(self) -> int:
         return self.span.lines
+
+    def task_bytes(self, columns: Mapping[int, bool]) -> int:
+        cells = self.rows * len(columns) if self.text.plain else SLAB_BYTES // 2
+        return 4 * SLAB_BYTES + 40 * cells
 
     def read(self, columns: Mapping[int, bool]) -> Iterator[Raw]:
         if self.text.plain:

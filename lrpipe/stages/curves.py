@@ -38,10 +38,7 @@ def _fold_costs(
         if rest and fold.rows:
             problem = Problem(design, merge_moments(rest, 10**9), bool(alpha))
             solution = solve_penalised(problem, alpha, settings) if alpha else solve_normal(problem)
-            costs = (
-                solution.residual_squares / problem.weight,
-                solution.linear.squared_error(fold) / fold.weight,
-            )
+            costs = (solution.residual_squares / problem.weight, solution.linear.squared_error(fold) / fold.weight)
             results.append((problem.moments.rows, *costs))
     if not results:
         return None
@@ -76,7 +73,7 @@ def _points_from_moments(
     for share in curve_shares(pool.training_rows, len(problem), SIZES):
         if share < 1:
             added = [pool.rows([k], done, share).moments(pool.limit) for k in range(FOLDS)]
-            prefixes, done = merge_groups(pool.limit, [prefixes, added]) if prefixes else added, share
+            prefixes, done = merge_groups(pool.limit, [prefixes, added]), share
         points.append(_fold_costs(problem.design, prefixes if share < 1 else folds, folds, alpha, settings))
     return points
 

@@ -6,15 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from lrpipe.model.design import Design, needs_of
+from lrpipe.model.design import Design, columns_of
 from lrpipe.model.encoder import Tally
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import Scores
 from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.block import Block
+from lrpipe.numerics.block import Block, task_bytes_of
 from lrpipe.numerics.linear import Linear
 from lrpipe.numerics.moments import Moments
 from lrpipe.numerics.sampling import TEST
@@ -97,17 +96,15 @@ def held_out_scores(linear: Linear, pool: Pool, totals: Totals) -> Scores | None
         return sampled.scores()
     squares = mean_squared_error(linear, moments, pool.rows([TEST])) * moments.weight
     absolute = sampled.absolute / sampled.weight * moments.weight
-    offset, variation = (
-        moments.target_mean - linear.basis.shift[-1],
-        moments.target_squares(moments.target_mean),
-    )
+    offset = moments.target_mean - linear.basis.shift[-1]
+    variation = moments.target_squares(moments.target_mean)
     return Errors(moments.rows, moments.weight, squares, absolute, float(offset), variation).scores()
 
 
 def _labelled_parts(design: Design, source: Source, engine: Engine) -> list[SourcePart]:
     if design.weights and not all(source.has(name) for name, _ in design.weights.expr.needs()):
-        design = msgspec.structs.replace(design, weights=None)
-    return source.parts(design, engine)
+        design = design.without("weights")
+    return source.parts(engine, design)
 
 
 def _evaluate_part(linear: Linear, part: SourcePart) -> tuple[Errors, Tally]:
@@ -122,11 +119,11 @@ def _evaluate_part(linear: Linear, part: SourcePart) -> tuple[Errors, Tally]:
 
 def evaluate_data(model: Fitted, origins: Sequence[Any], reading: Reading, engine: Engine) -> tuple[Scores, Tally]:
     """Scores on the rows that the model's own filter keeps, weighted if the data has its weights."""
-    design = msgspec.structs.replace(model.design, cluster=None, split_by=None)
-    wanted = [name for name, _ in needs_of([design.target, *design.features])]
+    design = model.design.without("cluster", "split_by")
+    wanted = columns_of([design.target, *design.features])
     parts = all_parts(origins, wanted, reading, functools.partial(_labelled_parts, design), engine)
     with progress.activity("Evaluating", sum(part.rows for part in parts)):
-        results = engine.map(functools.partial(_evaluate_part, model.linear), parts)
+        results = engine.map(functools.partial(_evaluate_part, model.linear), parts, task_bytes_of(parts))
     errors, tally = _sum([each for each, _ in results]), Tally.sum(each for _, each in results)
     if not errors.rows:
         reasons = "".join(f"; {count:,} with {reason}" for reason, count in tally.dropped.items())

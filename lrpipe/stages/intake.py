@@ -8,13 +8,13 @@ from lrpipe.model.design import needs_of
 from lrpipe.runtime import progress
 from lrpipe.runtime.errors import InputError
 from lrpipe.runtime.settings import SHAPES_ROWS
-from lrpipe.sources.dataset import design_for, open_each
+from lrpipe.sources.dataset import design_for, parts_by_origin
 from lrpipe.sources.files import File
 from lrpipe.sources.source import Split
+from lrpipe.stages.budget import plan_memory
 from lrpipe.stages.discover import Arrival
-from lrpipe.stages.ingest import part_maker, plan_memory, store_drops
 from lrpipe.stages.output import write_bad_rows
-from lrpipe.stages.shuffle import Shuffle
+from lrpipe.stages.shuffle import Shuffle, store_drops
 from lrpipe.stages.update import Update, digest
 from lrpipe.store.drop import Contents
 from lrpipe.store.manifest import Drop
@@ -63,12 +63,11 @@ def _plan(update: Update, files: dict[Drop, File]) -> None:
 
 def _store(update: Update, files: dict[Drop, File]) -> dict[Drop, Contents | InputError]:
     design, settings, workspace = update.design, update.settings, update.workspace
-    use = part_maker(design, Split(settings.seed, settings.test_size))
-    wanted = [name for name, _ in needs_of(design.variables)]
+    split = Split(settings.seed, settings.test_size)
     profiled = [name for name, kind in needs_of([design.target, *design.features]) if kind == "number"]
     results: dict[Drop, Contents | InputError] = {}
     jobs = {}
-    for drop, parts in zip(files, open_each(list(files.values()), wanted, settings, use, update.engine, tolerant=True)):
+    for drop, parts in zip(files, parts_by_origin(list(files.values()), design, settings, update.engine, split)):
         if isinstance(parts, InputError):
             results[drop] = parts
         else:

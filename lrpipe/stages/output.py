@@ -1,15 +1,17 @@
 """Files written for users: predictions as CSV or Parquet, and skipped rows."""
 
 import functools
+import itertools
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import polars as pl
 import pyarrow as pa
 
 from lrpipe.model.batch import BadRow
 from lrpipe.model.encoder import BAD, Tally
+from lrpipe.numerics.block import task_bytes_of
 from lrpipe.runtime import paths, progress
 from lrpipe.runtime.engine import Engine
 from lrpipe.runtime.errors import InputError, counted
@@ -54,9 +56,7 @@ def write_bad_rows(tally: Tally, url: str) -> None:
 
 
 def refuse_overwrite(url: str, inputs: Iterable[Any]) -> None:
-    if any(
-        paths.same(url, each.url if isinstance(each, File) else each) for each in inputs if isinstance(each, File | str)
-    ):
+    if any(paths.same(url, each.url) for each in inputs if isinstance(each, File)):
         raise InputError(f"{paths.shown(url)} is one of the inputs. Choose another name for the output.")
 
 
@@ -72,39 +72,56 @@ def _narrowest(frame: pl.DataFrame, typed: bool) -> pl.DataFrame:
     return pl.DataFrame(schema={column.name: kind(column) for column in frame})
 
 
-def _write_part(predicting: Predicting, kind: str, job: tuple[str, SourcePart]) -> tuple[Remarks, list[pl.DataFrame]]:
-    """Write one part's predictions to a file of its own. Returns the types that its columns need."""
-    (url, part), remarks, types = job, Remarks(), []
+class Share(NamedTuple):
+    """One task's predictions, in a file of its own."""
+
+    url: str
+    remarks: Remarks
+    types: list[pl.DataFrame]  # what its columns need, for Parquet
+
+
+def _write_share(predicting: Predicting, kind: str, job: tuple[str, SourcePart]) -> Share:
+    url, part = job
+    share = Share(url, Remarks(), [])
     with paths.open_writer(url) as file:
         writer = None
-        for frame in predicting.frames(part, remarks):
+        for frame in predicting.frames(part, share.remarks):
             if kind in _SEPARATORS:
                 file.write(_csv(frame, _SEPARATORS[kind], False))
                 continue
-            types.append(_narrowest(frame, part.typed))
+            share.types.append(_narrowest(frame, part.typed))
             table = frame.to_arrow()
             writer = writer or pa.ipc.new_stream(file, table.schema)
             writer.write(table)
-    return remarks, types
+    return share
 
 
-def _stored_frames(urls: Sequence[str]) -> Iterator[pl.DataFrame]:
-    for url in urls:
-        with paths.open_reader(url) as file:
-            yield from map(pl.DataFrame, pa.ipc.open_stream(file))
+def _opened(shares: Iterable[Share], out: IO[bytes]) -> Iterator[IO[bytes]]:
+    """The file of each share that has rows. It is deleted once it has been copied to `out`."""
+    for share in shares:
+        if share.remarks.rows:
+            with paths.open_reader(share.url) as file:
+                yield file
+            paths.start_flush(out)
+        paths.remove(share.url)
 
 
-def _join_parquet(out: IO[bytes], urls: Sequence[str], types: pl.DataFrame) -> None:
+def _join_parquet(out: IO[bytes], shares: Iterable[Share], types: pl.DataFrame) -> None:
     import pyarrow.parquet as pq
 
-    types = types.with_columns(pl.col(pl.Null).cast(pl.String))
     others = [name for name, dtype in types.schema.items() if dtype != pl.Float64]
     # Predictions neither repeat nor compress, so only the kept columns are worth the effort.
     compression = dict.fromkeys(types.columns, "none") | dict.fromkeys(others, "snappy")
     options = {"use_dictionary": others, "write_statistics": others, "compression": compression}
     with pq.ParquetWriter(out, types.to_arrow().schema, **options) as writer:
-        for frame in _stored_frames(urls):
-            writer.write_table((frame if frame.schema == types.schema else frame.cast(types.schema)).to_arrow())
+        for file in _opened(shares, out):
+            for frame in map(pl.DataFrame, pa.ipc.open_stream(file)):
+                writer.write_table((frame if frame.schema == types.schema else frame.cast(types.schema)).to_arrow())
+
+
+def _common_types(shares: Iterable[Share], empty: pl.DataFrame) -> pl.DataFrame:
+    types = pl.concat([each for share in shares for each in share.types] or [empty], how="vertical_relaxed")
+    return types.with_columns(pl.col(pl.Null).cast(pl.String))
 
 
 def write_predictions(
@@ -121,22 +138,22 @@ def write_predictions(
         raise InputError(f"--out {paths.shown(url)} must end in .csv, .tsv or .parquet.")
     refuse_overwrite(url, origins)
     parts, folder = predicting.parts(origins, reading, keep, engine), paths.sibling(url, "parts")
-    urls = [f"{folder}/{i}" for i in range(len(parts))]
+    jobs, empty = [(f"{folder}/{i}", part) for i, part in enumerate(parts)], predicting.empty(keep)
     try:
         paths.write(f"{folder}/probe", [b"."])
         engine.check_visible([f"{folder}/probe"], "--out")
-        with progress.activity("Predicting", sum(part.rows for part in parts)):
-            results = engine.map(functools.partial(_write_part, predicting, kind), list(zip(urls, parts)))
-        written = [name for name, (remarks, _) in zip(urls, results) if remarks.rows]
-        with paths.replacing(url) as out:
+        with (
+            progress.activity("Predicting", sum(part.rows for part in parts)),
+            engine.streaming(functools.partial(_write_share, predicting, kind), jobs, task_bytes_of(parts)) as made,
+            paths.replacing(url) as out,
+        ):
+            shares, for_types, for_remarks = itertools.tee(made, 3)
             if kind in _SEPARATORS:
-                out.write(_csv(predicting.empty(keep), _SEPARATORS[kind], True))
-                for name in written:
-                    with paths.open_reader(name) as file:
-                        shutil.copyfileobj(file, out, 8 << 20)
-            else:
-                types = [each for _, found in results for each in found] or [predicting.empty(keep)]
-                _join_parquet(out, written, pl.concat(types, how="vertical_relaxed"))
+                out.write(_csv(empty, _SEPARATORS[kind], True))
+                for file in _opened(shares, out):
+                    shutil.copyfileobj(file, out, 8 << 20)
+            else:  # the types of kept columns are known only once all shares are made
+                _join_parquet(out, shares, _common_types(for_types, empty) if keep else empty)
+            return Remarks.sum([share.remarks for share in for_remarks])
     finally:
         paths.remove(folder)
-    return Remarks.sum([remarks for remarks, _ in results])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from lrpipe.model.design import needs_of
+from lrpipe.model.design import columns_of
 from lrpipe.model.encoder import Encoder, Tally
 from lrpipe.model.fitted import Fitted
 from lrpipe.numerics.arrays import Array
@@ -68,14 +68,16 @@ class Predicting:
                 raise InputError(f"--interval {self.interval:g} must lie between 0 and 1, such as 0.95.")
             self.model.covariance_root()
 
-    def parts(self, origins: Sequence[Any], reading: Reading, keep: Sequence[str], engine: Engine) -> list[SourcePart]:
-        if clash := {"prediction", *(("lower", "upper") if self.interval else ())}.intersection(keep):
-            raise InputError(f"--keep {quoted(min(clash))} would clash with an output column. Rename it first.")
-        wanted = [*keep, *(name for name, _ in needs_of(self.model.design.features))]
-        return all_parts(origins, wanted, reading, functools.partial(self._parts_of, keep), engine)
+    @property
+    def _outputs(self) -> list[str]:
+        return ["prediction", "lower", "upper"] if self.interval else ["prediction"]
 
-    def _parts_of(self, keep: Sequence[str], source: Source, engine: Engine) -> list[SourcePart]:
-        return source.parts(self.model.design.for_prediction(), engine, keep=keep, labelled=False)
+    def parts(self, origins: Sequence[Any], reading: Reading, keep: Sequence[str], engine: Engine) -> list[SourcePart]:
+        if clash := set(self._outputs).intersection(keep):
+            raise InputError(f"--keep {quoted(min(clash))} would clash with an output column. Rename it first.")
+        design = self.model.design.for_prediction()
+        use = functools.partial(Source.parts, design=design, keep=keep, labelled=False)
+        return all_parts(origins, [*keep, *columns_of(design.features)], reading, use, engine)
 
     def frames(self, part: SourcePart, remarks: Remarks) -> Iterator[pl.DataFrame]:
         for batch in part.batches():
@@ -109,7 +111,7 @@ class Predicting:
         low, high = low - FAR * (high - low), high + FAR * (high - low)
         least, most, _ = block.extremes[:, : len(low)]
         far = np.zeros(len(block), bool)
-        for j in np.flatnonzero((high > low) & ((least < low) | (most > high))):
+        for j in np.flatnonzero((high > low) & ((least < low) | (most > high))).tolist():
             outside = (block.column(j) < low[j]) | (block.column(j) > high[j])
             remarks.far[self.model.design.numbers[j].name] += int(outside.sum())
             far |= outside
@@ -132,8 +134,7 @@ class Predicting:
         return widths
 
     def empty(self, keep: Sequence[str]) -> pl.DataFrame:
-        names = ["prediction", *(("lower", "upper") if self.interval else ())]
-        return pl.DataFrame(schema=dict.fromkeys(keep, pl.String) | dict.fromkeys(names, pl.Float64))
+        return pl.DataFrame(schema=dict.fromkeys(keep, pl.String) | dict.fromkeys(self._outputs, pl.Float64))
 
     def collect(self, part: SourcePart) -> tuple[list[pl.DataFrame], Remarks]:
         remarks = Remarks()

@@ -6,7 +6,8 @@ chunks with a hypergeometric draw from every run and permutes that. Every order 
 
 import functools
 import itertools
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -14,21 +15,25 @@ import numpy as np
 
 from lrpipe.model.encoder import Tally
 from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.block import Block, Layout, widest
+from lrpipe.numerics.block import Block, Layout, task_bytes_of
 from lrpipe.numerics.labels import Labels
 from lrpipe.numerics.moments import Moments
 from lrpipe.numerics.sampling import GROUPS, deal, permutation, places_by_group
-from lrpipe.runtime import limits, paths
-from lrpipe.runtime.engine import Engine
+from lrpipe.runtime import limits, paths, progress
+from lrpipe.runtime.engine import Engine, Serial
 from lrpipe.runtime.errors import InputError
 from lrpipe.solvers.passes import merge_groups, summarise_blocks
 from lrpipe.sources.source import EncodedPart
+from lrpipe.stages.budget import check_disk
 from lrpipe.stages.profile import Profile
 from lrpipe.store.chunks import CHUNK_BYTES
 from lrpipe.store.drop import Contents, StoredDrop
 
 RUN_BYTES = 20 << 20
-PILE_CHUNKS = 8
+PILE_CHUNKS = 7
+OWN_TASK_BYTES = 200 << 20  # a smaller drop is stored by one task
+
+Stored = tuple[Contents, Tally]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,49 +58,48 @@ class Run:
         )
 
 
-def _narrowed(block: Block) -> Block:
-    """In float32 if that loses nothing."""
-    if block.values.dtype == np.float32:
-        return block
+def _fits_float32(panel: Array) -> bool:
     with np.errstate(over="ignore"):
-        for values in (block.values[:64], block.values):
-            if not np.array_equal(narrow := values.astype(np.float32), values, equal_nan=True):
-                return block
-    return replace(block, panels=(narrow,))
+        return panel.itemsize == 4 or all(
+            np.array_equal(rows.astype(np.float32), rows, equal_nan=True) for rows in (panel[:64], panel)
+        )
 
 
 def _permuted(held: list[tuple[Block, Array]], random: np.random.Generator) -> Run:
     blocks, groups = [block for block, _ in held], np.concatenate([groups for _, groups in held])
-    dtype = widest(blocks)
+    dtype = "float32" if all(_fits_float32(panel) for block in blocks for panel in block.panels) else "float64"
     out = Block.blank(blocks[0].layout, len(groups), dtype, Labels.union([block.labels for block in blocks]))
     out.place(blocks, places_by_group(groups, random))
     return Run(np.bincount(groups, minlength=GROUPS), dtype, out.labels, out)
 
 
-def _first_pass(names: list[str], scratch: str, alone: bool, part: EncodedPart) -> tuple[list[Run], Tally, Profile]:
-    """A part that is `alone` and fits one run stays in memory."""
+def _first_pass(names: list[str], scratch: str, room: int, part: EncodedPart) -> tuple[list[Run], Tally, Profile]:
+    """Runs stay in memory while they fit `room`."""
     tally, profile = Tally(), Profile.of(names)
     random = np.random.default_rng([part.salt, part.first_row])
     runs: list[Run] = []
-    held: list[tuple[Block, Array]] = []
-
-    def spill() -> None:
-        run, url = _permuted(held, random), f"{scratch}/{part.first_row}-{len(runs)}"
+    for held in _in_runs(part.encoded(tally, profile.observe)):
+        run = _permuted(held, random)
         held.clear()
         assert isinstance(run.source, Block)
-        paths.write(url, [array.reshape(-1).view(np.uint8).data for array in (run.source.values, run.source.codes)])
-        runs.append(replace(run, source=url))
-
-    for block, groups in part.encoded(tally, profile.observe):
-        assert groups is not None
-        held.append((_narrowed(block), groups))
-        if sum(each.values.nbytes + each.codes.nbytes for each, _ in held) >= RUN_BYTES:
-            spill()
-    if held and alone and not runs:
-        runs.append(_permuted(held, random))
-    elif held:
-        spill()
+        if (room := room - run.source.nbytes) < 0:
+            url = f"{scratch}/{part.first_row}-{len(runs)}"
+            paths.write(url, [array.reshape(-1).view(np.uint8).data for array in (run.source.values, run.source.codes)])
+            run = replace(run, source=url)
+        runs.append(run)
     return runs, tally, profile
+
+
+def _in_runs(encoded: Iterable[tuple[Block, Array | None]]) -> Iterator[list[tuple[Block, Array]]]:
+    held: list[tuple[Block, Array]] = []
+    for block, groups in encoded:
+        assert groups is not None
+        held.append((block, groups))
+        if sum(each.nbytes for each, _ in held) >= RUN_BYTES:
+            yield held
+            held = []
+    if held:
+        yield held
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +136,12 @@ def _second_pass(
             out.place(draws, permutation(sum(counts), random) + np.int32(first))
     drop.values.write(pile.first_chunk, out.values)
     drop.codes.write(pile.first_chunk, out.codes)
-    return [summarise_blocks(layout, limit, [out.slice(a, b)] if b > a else []) for a, b in itertools.pairwise(bounds)]
+    return [summarise_blocks(layout, limit, [out.slice(a, b)]) for a, b in itertools.pairwise(bounds)]
+
+
+def stored_bytes(layout: Layout, parts: Sequence[EncodedPart]) -> int:
+    """An estimate, in float64 unless the file is known to hold float32."""
+    return sum(part.rows * ((4 if part.single else 8) * layout.width + 4 * layout.code_width) for part in parts)
 
 
 @dataclass(frozen=True)
@@ -150,18 +159,25 @@ class Shuffle:
 
     @property
     def size(self) -> int:
-        """About how many bytes the stored rows take, at most."""
-        return sum(part.rows for part in self.parts) * (8 * self.layout.width + 4 * self.layout.code_width)
+        return stored_bytes(self.layout, self.parts)
 
-    def run(self, engine: Engine) -> tuple[Contents, Tally]:
+    @property
+    def task_bytes(self) -> int:
+        return task_bytes_of(self.parts) + min(2 * RUN_BYTES, 2 * self.size)
+
+    def run(self, engine: Engine) -> Stored | InputError:
         try:
             return self._store(engine)
+        except InputError as error:
+            paths.remove(self.url)
+            return error.with_traceback(None)
         finally:
             paths.remove(self.scratch)
 
-    def _store(self, engine: Engine) -> tuple[Contents, Tally]:
-        layout, alone = self.layout, len(self.parts) == 1 and engine.local
-        passed = engine.map(functools.partial(_first_pass, list(self.profiled), self.scratch, alone), self.parts)
+    def _store(self, engine: Engine) -> Stored:
+        layout, room = self.layout, engine.room(self.task_bytes) // max(len(self.parts), 1)
+        first_pass = functools.partial(_first_pass, list(self.profiled), self.scratch, room)
+        passed = engine.map(first_pass, self.parts, self.task_bytes)
         runs = [run for found, _, _ in passed for run in found]
         tally = Tally.sum(each for _, each, _ in passed)
         groups = sum((run.groups for run in runs), np.zeros(GROUPS, int))
@@ -177,6 +193,21 @@ class Shuffle:
         if runs:
             salt = self.parts[0].salt
             write = functools.partial(_second_pass, drop, runs, labels, salt, self.limit)
-            moments = engine.reduce(write, _piles(runs, contents, salt), functools.partial(merge_groups, self.limit))
+            merge = functools.partial(merge_groups, self.limit)
+            moments = engine.reduce(write, _piles(runs, contents, salt), merge, self.task_bytes)
         drop.seal(labels, moments, Profile.magnitudes([profile for _, _, profile in passed]))
         return contents, tally
+
+
+def store_drops(jobs: Sequence[Shuffle], folder: str, engine: Engine) -> list[Stored | InputError]:
+    """Small drops are stored side by side; a large one has the engine to itself. The bytes are the same."""
+    sizes = [job.size for job in jobs]
+    check_disk(sum(sizes) + max(sizes, default=0), folder)  # the largest also needs scratch space
+    small = {i: job for i, job in enumerate(jobs) if job.size <= OWN_TASK_BYTES}
+    done = {}
+    with progress.activity("Ingest and shuffle", sum(part.rows for job in jobs for part in job.parts)):
+        if len(small) > 1:
+            each = max(job.task_bytes for job in small.values())
+            serial = Serial(max(RUN_BYTES, engine.room(each) // engine.in_flight(each)))
+            done = dict(zip(small, engine.map(operator.methodcaller("run", serial), list(small.values()), each)))
+        return [done.get(i) or job.run(engine) for i, job in enumerate(jobs)]

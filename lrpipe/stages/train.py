@@ -23,8 +23,8 @@ from lrpipe.solvers.penalised import choose_penalty, solve_penalised
 from lrpipe.solvers.predictor import make_predictor
 from lrpipe.solvers.problem import Problem, Solution
 from lrpipe.solvers.stochastic import descend_stochastic
+from lrpipe.stages.budget import memory_for
 from lrpipe.stages.checks import review
-from lrpipe.stages.ingest import FOLDED_COPIES, PLAIN_COPIES, memory_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,7 @@ def needing_moments(settings: Settings) -> str | None:
 
 def choose_solver(problem: Problem, settings: Settings, folded: bool) -> str:
     if not problem.moments.complete and (option := needing_moments(settings)):
-        memory = memory_for(problem.basis.size, FOLDED_COPIES if folded else PLAIN_COPIES)
+        memory = memory_for(problem.basis.size, folded)
         raise InputError(f"With {len(problem):,} terms, {option} needs --memory {memory}. Without it, cg fits them.")
     return settings.solver if settings.solver != "auto" else "exact" if problem.moments.complete else "cg"
 
@@ -92,7 +92,7 @@ def solve(problem: Problem, training: Training, solver: str, settings: Settings)
         return solve_exact(problem, training.rows)
     objective = Objective(problem, training.rows, alpha, settings)
     start = objective.start(training.start)
-    method = descend_stochastic if solver in ("sgd", "minibatch") else descend
+    method = descend_stochastic if settings.stochastic else descend
     return replace(method(objective, start, training.checkpoint, solver), path=path)
 
 
@@ -109,7 +109,7 @@ def train(training: Training, settings: Settings) -> Fitted:
     inference = infer(problem, solution, training.rows, settings, origin) if classical else None
     total = total_squares(problem, solution)
     importance, checks = review(problem, solution, training.sample, settings)
-    stochastic_passes = solution.descent.epochs if solution.descent and solver in ("sgd", "minibatch") else 0
+    stochastic_passes = solution.descent.epochs if solution.descent and settings.stochastic else 0
     return Fitted(
         coefficients=dict(zip(names, coefficients.tolist())),
         aliased=[names[j] for j in solution.aliased],

@@ -17,7 +17,7 @@ from lrpipe.runtime.engine import Engine, start_engine
 from lrpipe.runtime.errors import InputError, LrpipeError
 from lrpipe.runtime.settings import SHAPES_MODEL, SHAPES_ROWS, Settings, given_options, make_settings
 from lrpipe.sources.files import name_order
-from lrpipe.stages.ingest import FOLDED_COPIES, moment_limit
+from lrpipe.stages.budget import moment_limit
 from lrpipe.stages.pool import Pool, Totals
 from lrpipe.store.cache import Cached
 from lrpipe.store.manifest import Drop, Manifest, Version
@@ -40,7 +40,7 @@ class Update:
     ) -> None:
         self.workspace, self.before, self.manifest, self.engine = workspace, before, manifest, engine
         self.settings = settings
-        self.limit = moment_limit(self.settings, FOLDED_COPIES)
+        self.limit = moment_limit(self.settings, folded=True)
         self.seconds = dict.fromkeys(STAGES, 0.0)
         self.added: list[str] = []
         self.skipped: dict[str, str] = {}  # copies, and the drop that each repeats

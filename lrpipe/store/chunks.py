@@ -14,6 +14,7 @@ from lrpipe.numerics.arrays import Array, checksum
 from lrpipe.runtime import paths
 
 CHUNK_BYTES = 4 << 20
+READING_BYTES = 50_000_000  # the memory of a task that reads chunks
 
 
 class DamagedChunk(Exception):

@@ -15,7 +15,7 @@ from lrpipe.numerics.moments import Moments
 from lrpipe.numerics.sampling import GROUPS
 from lrpipe.runtime import paths, progress
 from lrpipe.runtime.errors import InputError, printable
-from lrpipe.store.chunks import DamagedChunk, StoredArray
+from lrpipe.store.chunks import READING_BYTES, DamagedChunk, StoredArray
 
 COMPLETE = "drop.json"
 
@@ -132,6 +132,7 @@ class Slice:
     start: int
     stop: int
     factor: float
+    task_bytes = READING_BYTES
 
     @property
     def rows(self) -> int:

@@ -1,0 +1,44 @@
+"""What fits the memory and the disk that there is."""
+
+import math
+import shutil
+
+from lrpipe.model.design import Design
+from lrpipe.numerics.block import block_rows
+from lrpipe.runtime import paths
+from lrpipe.runtime.engine import LIBRARY_BYTES, MB, PREFECT_BYTES, TASK_BYTES, Engine
+from lrpipe.runtime.errors import LrpipeError
+from lrpipe.runtime.settings import Settings, parse_size
+
+
+def _copies(folded: bool) -> int:
+    """Gram matrices that are alive at once."""
+    return 28 if folded else 12
+
+
+def moment_limit(settings: Settings, folded: bool) -> int:
+    """The most columns for which complete moments fit `--memory`."""
+    spare = max(0, parse_size(settings.memory) - LIBRARY_BYTES - PREFECT_BYTES)
+    return max(300, math.isqrt(spare // (8 * _copies(folded))))
+
+
+def memory_for(columns: int, folded: bool) -> str:
+    """The inverse of `moment_limit`."""
+    return f"{math.ceil((8 * _copies(folded) * columns**2 + LIBRARY_BYTES + PREFECT_BYTES) / (100 * MB)) * 100}MB"
+
+
+def plan_memory(engine: Engine, design: Design, levels: int, limit: int, folded: bool) -> None:
+    """Refuse a job whose tasks cannot fit, and tell the engine what the moments add to each."""
+    layout = design.layout
+    side = layout.numbers + (levels if layout.numbers + levels <= limit else 0)
+    blocks, moments = 3 * 8 * layout.width * block_rows(layout.width), 8 * (24 if folded else 6) * side**2
+    engine.require(max(TASK_BYTES, blocks + moments), f"A model of {side:,} columns")
+    engine.model_bytes = moments
+
+
+def check_disk(needed: int, folder: str) -> None:
+    if not paths.is_remote(folder) and (needed := needed + 2 * MB) > (free := shutil.disk_usage(folder).free):
+        raise LrpipeError(
+            f"Storing the rows needs about {needed // MB:,} MB in {paths.shown(folder)}, "
+            f"and {free // MB:,} MB are free. Free some space, or choose another disk."
+        )
