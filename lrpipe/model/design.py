@@ -82,7 +82,7 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         others = (self.where, self.weights, self.cluster, self.split_by)
         return [self.target, *self.features, *filter(None, others)]
 
-    @property
+    @functools.cached_property
     def computed(self) -> int:
         """How many columns encoding makes, as opposed to passing them on."""
         return sum(v.expr.column is None for v in self.variables) + sum(len(f.variables) > 1 for f in self.factors)

@@ -38,7 +38,7 @@ class Basis:
 
     @property
     def size(self) -> int:
-        return int(self.starts[-1])
+        return self.dense + sum(self.labels.sizes)
 
     @functools.cached_property
     def indicators(self) -> Array:

@@ -18,7 +18,7 @@ BLOCK_CELLS = 2_800_000
 
 def block_rows(columns: int) -> int:
     """Rows per block: enough to repay Python's overhead, in about 11 MB of float32."""
-    rows = int(np.clip(BLOCK_CELLS // max(columns, 1), 8192 if columns <= 2048 else 1024, 262_144))
+    rows = min(max(BLOCK_CELLS // max(columns, 1), 8192 if columns <= 2048 else 1024), 262_144)
     return rows // 1024 * 1024 + 80  # columns a power of two apart would share cache sets
 
 
@@ -62,6 +62,14 @@ class Block:
     def values(self) -> Array:
         """As one matrix, which is a copy unless there is one panel."""
         return joined(self.panels)
+
+    def by_row(self) -> Array:
+        """As one row-major matrix."""
+        if len(self.panels) == 1:
+            return np.ascontiguousarray(self.values)
+        out = np.empty((len(self), self.layout.width), widest([self]))
+        scatter_columns(self.columns, np.arange(len(self), dtype=np.int32), out)
+        return out
 
     @property
     def columns(self) -> Columns:

@@ -1,6 +1,7 @@
 """Mergeable float64 moments: all that a least-squares fit needs to know about some rows."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -200,8 +201,10 @@ def _dense_gram(block: Block, basis: Basis, weights: Array) -> Array:
         tiles.narrow_gram(block.columns, basis.shift, basis.gaps, roots, out)
         upper = np.triu(out[:dense, :dense])
         return upper + np.triu(upper, 1).T
-    gram, step = np.zeros((dense, dense)), 512 if dense < 256 else 2048
-    tile = np.empty((dense, min(step, rows) + 8))  # the padding keeps rows off each other's cache sets
+    # Each product ends with a pass over the whole square, so wide tiles are long too.
+    pieces = max(1, math.ceil(rows / (512 if dense < 256 else 2800)))
+    gram, step = np.zeros((dense, dense)), max(1, math.ceil(rows / pieces))
+    tile = np.empty((dense, step // 16 * 16 + 24))  # the padding keeps rows off each other's cache sets
     for start in range(0, rows, step):
         count = min(step, rows - start)
         tiles.load_tile(block.columns, basis.shift, basis.gaps, start, count, tile)

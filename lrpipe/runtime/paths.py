@@ -1,18 +1,21 @@
 """Files on local disk or at fsspec URLs. Local paths never import fsspec."""
 
 import contextlib
-import io
 import mmap
 import os
 import re
 import secrets
 import shutil
+import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from lrpipe.runtime.errors import InputError, require
 
 Bytes = bytes | memoryview
+
+FLUSH_SECONDS = 0.1
 
 
 def is_remote(url: str) -> bool:
@@ -94,15 +97,9 @@ def write(url: str, parts: Sequence[Bytes], to_keep: bool = False) -> None:
     os.makedirs(os.path.dirname(url), exist_ok=True)
     with open(url, "wb") as file:
         file.writelines(parts)
-        if to_keep:
-            start_flush(file)
-
-
-def start_flush(file: IO[bytes]) -> None:
-    """Have the disk begin on what a local file holds so far, so that `flush` has less to wait for."""
-    if hasattr(os, "posix_fadvise") and isinstance(file, io.BufferedWriter) and file.seekable():
-        file.flush()
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if to_keep and hasattr(os, "posix_fadvise"):  # starts the write-back now, so that `flush` has less to wait for
+            file.flush()
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def make_private(url: str) -> None:
@@ -123,6 +120,28 @@ def flush(path: str, deep: bool = True) -> None:
     _sync(path)
 
 
+@contextlib.contextmanager
+def flushing(path: str) -> Iterator[None]:
+    """While a local file or folder is being written, another thread waits for the disk. `flush` is then quick."""
+    done = threading.Event()
+
+    def keep_up() -> None:
+        seen: set[str] = set()
+        while not is_remote(path) and not done.wait(FLUSH_SECONDS):
+            new = {f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names} - seen
+            for file in [path] if os.path.isfile(path) else new:
+                _sync(file)
+            seen |= new
+
+    with ThreadPoolExecutor(1) as pool:
+        flusher = pool.submit(keep_up)
+        try:
+            yield
+        finally:
+            done.set()
+        flusher.result()  # a failed write is reported only once, and perhaps to that thread
+
+
 def _sync(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -138,7 +157,7 @@ def sibling(url: str, suffix: str) -> str:
 
 
 @contextlib.contextmanager
-def replacing(url: str) -> Iterator[IO[bytes]]:
+def replacing(url: str, large: bool = False) -> Iterator[IO[bytes]]:
     """A file that takes the place of `url` whole and durably, or not at all."""
     if is_remote(url):
         fs, path = filesystem(url)
@@ -156,7 +175,7 @@ def replacing(url: str) -> Iterator[IO[bytes]]:
     draft = sibling(url, "tmp")
     os.makedirs(os.path.dirname(url), exist_ok=True)
     try:
-        with open(draft, "wb") as file:
+        with open(draft, "wb") as file, flushing(draft) if large else contextlib.nullcontext():
             yield file
         _sync(draft)
         os.replace(draft, url)

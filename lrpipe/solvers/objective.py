@@ -34,7 +34,7 @@ class Checkpoint(Protocol):
 def gradient_sums(basis: Basis, theta: Array, blocks: Iterator[Block]) -> tuple[Array, float]:
     sums, squares = np.zeros(basis.size), 0.0
     for block in blocks:
-        by_row = replace(block, panels=(np.ascontiguousarray(block.values),))
+        by_row = replace(block, panels=(block.by_row(),))
         squares += kernels.gradient(*row_arguments(basis, by_row), basis.gaps, block.weights, theta, sums)
     return sums, squares
 

@@ -2,9 +2,10 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from lrpipe.numerics.block import Block, Layout, Loaded, Part, block_rows, task_bytes_of
 from lrpipe.numerics.labels import Labels
@@ -13,7 +14,14 @@ from lrpipe.runtime import progress
 from lrpipe.runtime.engine import Engine
 
 R = TypeVar("R")
-P = TypeVar("P", bound=Part)
+
+
+class Counted(Protocol):
+    @property
+    def rows(self) -> int: ...
+
+
+P = TypeVar("P", bound=Counted)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +40,10 @@ class Bundle:
 
     def blocks(self) -> Iterator[Block]:
         return (block for part in self.parts for block in part.blocks())
+
+
+def task_rows(layout: Layout) -> int:
+    return 3 * block_rows(layout.width + layout.code_width)
 
 
 def bundled(parts: Iterable[P], rows: int, most: int = 64) -> list[list[P]]:
@@ -54,7 +66,7 @@ class Rows:
         self.engine, self.layout, self.strips, self._mapped = engine, layout, strips, mapped
         parts = [part for strip in strips for part in strip]
         self.count, self.task_bytes = sum(part.rows for part in parts), task_bytes_of(parts)
-        self.task_rows = 3 * block_rows(layout.width + layout.code_width)
+        self.task_rows = task_rows(layout)
         self._tasks: Sequence[Part] = [Bundle(group) for group in bundled(parts, self.task_rows)]
         self.passes = 0
 
@@ -101,7 +113,13 @@ def coalesced(blocks: Iterable[Block]) -> Iterator[Block]:
 
 def summarise_blocks(layout: Layout, limit: int, blocks: Iterable[Block]) -> Moments:
     each = (moments_of(block, limit) for block in coalesced(filter(len, blocks)))
-    return accumulate(each, limit) or moments_of(Block.empty(layout), limit)
+    return accumulate(each, limit) or _no_moments(layout)
+
+
+@functools.lru_cache(maxsize=1)
+def _no_moments(layout: Layout) -> Moments:
+    """Shared, since even moments of no rows hold a whole Gram matrix."""
+    return moments_of(Block.empty(layout), sys.maxsize)
 
 
 def accumulate(many: Iterable[Moments], limit: int) -> Moments | None:

@@ -1,5 +1,6 @@
 """Turns a file's columns into the numbers, labels and times that a design needs."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,8 +28,9 @@ class Converter:
     date_order: str | None = None
     kept: Mapping[str, int | str] = field(default_factory=dict)
 
-    @property
+    @functools.cached_property
     def columns(self) -> dict[int, bool]:
+        """For each position to read, whether it is used only as a number."""
         textual = {source for (_, kind), source in self.sources.items() if kind != "number"}
         textual.update(self.kept.values())
         return {

@@ -15,7 +15,7 @@ from lrpipe.runtime.settings import Reading, Settings
 from lrpipe.sources.files import File, find_files
 from lrpipe.sources.lines import SLAB_BYTES
 from lrpipe.sources.source import Source, SourcePart, Split
-from lrpipe.sources.survey import survey
+from lrpipe.sources.survey import sample_of, survey
 
 Use = Callable[[Source, Engine], list[SourcePart]]
 Opened = list[SourcePart] | InputError
@@ -38,23 +38,21 @@ def origins_of(data: Any, engine: Engine) -> list[Any]:
 
 def design_for(origins: Sequence[Any], settings: Settings, unanimous: bool = False) -> tuple[Design, int]:
     """The design, and how many levels were seen. Files that cannot be opened are passed over here."""
-    sources, errors = [], []
-    step = max(1, len(origins) / SURVEYED_FILES)
-    for origin in [origins[int(i * step)] for i in range(min(len(origins), SURVEYED_FILES))]:
+    samples, errors, count = {}, [], min(len(origins), SURVEYED_FILES)
+    for origin in (origins[i * len(origins) // count] for i in range(count)):
         try:
             source = Source(origin, named_columns(settings), settings)
-            source.table.sample(1)
-            sources.append(source)
+            samples[source] = sample_of(source, count)
         except InputError as error:
             errors.append(error)
-    if not sources:
+    if not (sources := list(samples)):
         raise errors[0]
     target = settings.target
     if target and not any(fold_name(target) in fold_name(text) for text in settings.derive):
         first, sources = sources[0], [source for source in sources if source.has(target)]
         if not sources:
             raise InputError(f"{first.table.shown} has no column {quoted(target)}. {first.hint(target)}")
-    columns = survey(sources, unanimous)
+    columns = survey([samples[source] for source in sources], settings.na_values, unanimous)
     design = plan_design(settings, columns, sources[0].table.shown)
     categories = {variable.expr.column for variable in design.features if variable.categorical}
     return design, sum(guess.levels for name, guess in columns.items() if name in categories)

@@ -96,7 +96,8 @@ def _by_sets(decoders: Iterator[Iterator[Any]]) -> Iterator[Any]:
         for i, batches in enumerate(decoders):
             if (first := next(batches, None)) is None:
                 return
-            with pa.ipc.new_stream(f"{folder}/{i}", first.schema) as writer:
+            file = pa.output_stream(f"{folder}/{i}", buffer_size=1 << 20)
+            with file, pa.ipc.new_stream(file, first.schema) as writer:
                 for batch in itertools.chain([first], batches):
                     writer.write(batch)
             streams.append(pa.ipc.open_stream(stack.enter_context(pa.OSFile(f"{folder}/{i}"))))

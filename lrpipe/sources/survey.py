@@ -17,27 +17,34 @@ _CODE_NAME = re.compile(r"(?i:(^|[\W_])(id|code|zip|zipcode|postcode|key|type)$)
 _TRUTHS = ({"true", "false", "yes", "no", "0", "1"}, {"t", "f"}, {"y", "n"})
 
 
-def survey(sources: Sequence[Source], unanimous: bool) -> dict[str, ColumnGuess]:
+# By column: its first cells, and whether text in them is known to be text.
+Sample = dict[str, tuple[pl.Series | None, bool]]
+
+
+def sample_of(source: Source, files: int) -> Sample:
+    """One file's share of what is looked at."""
+    table = source.table
+    rows = min(SAMPLE_ROWS, 100 + 1_000_000 // (files * max(len(table.names), 1)))
+    columns = {name: (column, table.typed) for name, column in zip(table.names, table.sample(rows))}
+    return columns | {name: (pl.Series([value]), False) for name, value in source.keys.items() if name not in columns}
+
+
+def survey(files: Sequence[Sample], na_values: Sequence[str], unanimous: bool) -> dict[str, ColumnGuess]:
     """A guess for each column, under its spelling in the first file that has it.
 
     To be a feature by default, a column must be in most files, or in all if `unanimous`.
     """
     spelling: dict[str, str] = {}
     samples: dict[str, list[tuple[pl.Series | None, bool]]] = defaultdict(list)
-    for source in sources:
-        table = source.table
-        rows = min(SAMPLE_ROWS, 100 + 1_000_000 // (len(sources) * max(len(table.names), 1)))
-        keys = [(name, (pl.Series([value]), False)) for name, value in source.keys.items()]
-        columns = [(name, (column, table.typed)) for name, column in zip(table.names, table.sample(rows))]
-        own = dict(columns + [key for key in keys if key[0] not in table.names])
+    for own in files:
         for name, sample in own.items():
             earlier = spelling.setdefault(fold_name(name), name)
             if name:  # names that differ only in case within one file stay apart
                 samples[name if earlier in own else earlier].append(sample)
     guesses = {}
     for name, found in samples.items():
-        guess = guess_column(name, found, sources[0].reading.na_values)
-        if len(found) < len(sources) if unanimous else 2 * len(found) <= len(sources):
+        guess = guess_column(name, found, na_values)
+        if len(found) < len(files) if unanimous else 2 * len(found) <= len(files):
             guess = ColumnGuess(guess.kind, "not in every file")
         elif re.fullmatch(r"Unnamed: \d+", name):
             guess = ColumnGuess(guess.kind, "a row index")
@@ -69,9 +76,9 @@ def guess_column(name: str, samples: list[tuple[pl.Series | None, bool]], na_val
         return ColumnGuess("text", "times of day")
     levels = values.n_unique()
     if levels > DEFAULT_LEVELS:
-        return ColumnGuess("text", f"over {DEFAULT_LEVELS:,} levels", levels=levels)
+        return ColumnGuess("text", f"over {DEFAULT_LEVELS:,} levels", levels=_likely_levels(values))
     mostly_distinct = levels > 10 and 2 * levels > len(values)
-    return ColumnGuess("text", "mostly distinct values" * mostly_distinct, levels=levels)
+    return ColumnGuess("text", "mostly distinct values" if mostly_distinct else "", levels=levels)
 
 
 def _written_number(name: str, values: pl.Series) -> ColumnGuess | None:
@@ -88,5 +95,12 @@ def _written_number(name: str, values: pl.Series) -> ColumnGuess | None:
 def _numeric(name: str, values: pl.Series) -> ColumnGuess:
     if not values.dtype.is_numeric() or not (values.cast(pl.Float64) % 1 == 0).all():
         return ColumnGuess("number")
-    levels = values.n_unique()
+    levels = _likely_levels(values)
     return ColumnGuess("number", code_like=levels > 2 and bool(_CODE_NAME.search(name)), levels=levels)
+
+
+def _likely_levels(sample: pl.Series) -> int:
+    """The levels in a sample, and if they are many, Chao's estimate of those that it has missed."""
+    counts = sample.unique_counts().to_numpy()
+    once, twice = int((counts == 1).sum()), int((counts == 2).sum())
+    return len(counts) + (once * (once - 1) // (2 * twice + 2) if len(counts) > DEFAULT_LEVELS else 0)

@@ -10,6 +10,8 @@ from lrpipe.runtime.engine import LIBRARY_BYTES, MB, PREFECT_BYTES, TASK_BYTES, 
 from lrpipe.runtime.errors import LrpipeError
 from lrpipe.runtime.settings import Settings, parse_size
 
+LEVEL_BYTES = 400  # in a task: the label, its hash tables and its sums
+
 
 def _copies(folded: bool) -> int:
     """Gram matrices that are alive at once."""
@@ -33,7 +35,7 @@ def plan_memory(engine: Engine, design: Design, levels: int, limit: int, folded:
     side = layout.numbers + (levels if layout.numbers + levels <= limit else 0)
     blocks, moments = 3 * 8 * layout.width * block_rows(layout.width), 8 * (24 if folded else 6) * side**2
     engine.require(max(TASK_BYTES, blocks + moments), f"A model of {side:,} columns")
-    engine.model_bytes = moments
+    engine.model_bytes = moments + LEVEL_BYTES * levels
 
 
 def check_disk(needed: int, folder: str) -> None:

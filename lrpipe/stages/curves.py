@@ -1,6 +1,7 @@
 """Learning curves and cross-validation, from moments of growing prefixes of the shuffled rows."""
 
 import math
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,7 +20,7 @@ from lrpipe.solvers.passes import merge_groups
 from lrpipe.solvers.penalised import solve_penalised
 from lrpipe.solvers.problem import Problem
 from lrpipe.stages.evaluate import mean_squared_error
-from lrpipe.stages.pool import Pool
+from lrpipe.stages.pool import TRAINING, Pool
 
 SIZES, WIDE_SIZES = 12, 6
 MET = 0.05  # the curves have met when they are this close, as a share of the cross-validation cost
@@ -36,7 +37,7 @@ def _fold_costs(
     for k, fold in enumerate(folds):
         rest = [each for j, each in enumerate(prefixes) if j != k and each.rows]
         if rest and fold.rows:
-            problem = Problem(design, merge_moments(rest, 10**9), bool(alpha))
+            problem = Problem(design, merge_moments(rest, sys.maxsize), bool(alpha))
             solution = solve_penalised(problem, alpha, settings) if alpha else solve_normal(problem)
             costs = (solution.residual_squares / problem.weight, solution.linear.squared_error(fold) / fold.weight)
             results.append((problem.moments.rows, *costs))
@@ -72,7 +73,7 @@ def _points_from_moments(
     points, prefixes, done = [], list[Moments](), 0.0
     for share in curve_shares(pool.training_rows, len(problem), SIZES):
         if share < 1:
-            added = [pool.rows([k], done, share).moments(pool.limit) for k in range(FOLDS)]
+            added = pool.read_moments(TRAINING, done, share)
             prefixes, done = merge_groups(pool.limit, [prefixes, added]), share
         points.append(_fold_costs(problem.design, prefixes if share < 1 else folds, folds, alpha, settings))
     return points

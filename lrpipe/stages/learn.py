@@ -36,7 +36,7 @@ def training_of(update: Update, share: float = 1.0) -> Training:
     pool, start = update.pool, update.reference[0].linear if update.reference else None
     folds = update.totals.groups[:FOLDS]
     if share < 1:
-        folds = [pool.rows([k], 0, share).moments(pool.limit) for k in range(FOLDS)]
+        folds = pool.read_moments(TRAINING, 0, share)
     checkpoint = Checkpoint(*update.cached("checkpoint", f"{update.inputs} {update.before.live} {update.limit}"))
     tally = Tally.sum(
         Tally(Counter(drop.stored.dropped), Counter(drop.stored.missing))

@@ -96,13 +96,12 @@ def _write_share(predicting: Predicting, kind: str, job: tuple[str, SourcePart])
     return share
 
 
-def _opened(shares: Iterable[Share], out: IO[bytes]) -> Iterator[IO[bytes]]:
-    """The file of each share that has rows. It is deleted once it has been copied to `out`."""
+def _opened(shares: Iterable[Share]) -> Iterator[IO[bytes]]:
+    """The file of each share that has rows. It is deleted once it has been read."""
     for share in shares:
         if share.remarks.rows:
             with paths.open_reader(share.url) as file:
                 yield file
-            paths.start_flush(out)
         paths.remove(share.url)
 
 
@@ -114,7 +113,7 @@ def _join_parquet(out: IO[bytes], shares: Iterable[Share], types: pl.DataFrame) 
     compression = dict.fromkeys(types.columns, "none") | dict.fromkeys(others, "snappy")
     options = {"use_dictionary": others, "write_statistics": others, "compression": compression}
     with pq.ParquetWriter(out, types.to_arrow().schema, **options) as writer:
-        for file in _opened(shares, out):
+        for file in _opened(shares):
             for frame in map(pl.DataFrame, pa.ipc.open_stream(file)):
                 writer.write_table((frame if frame.schema == types.schema else frame.cast(types.schema)).to_arrow())
 
@@ -145,12 +144,12 @@ def write_predictions(
         with (
             progress.activity("Predicting", sum(part.rows for part in parts)),
             engine.streaming(functools.partial(_write_share, predicting, kind), jobs, task_bytes_of(parts)) as made,
-            paths.replacing(url) as out,
+            paths.replacing(url, large=True) as out,
         ):
             shares, for_types, for_remarks = itertools.tee(made, 3)
             if kind in _SEPARATORS:
                 out.write(_csv(empty, _SEPARATORS[kind], True))
-                for file in _opened(shares, out):
+                for file in _opened(shares):
                     shutil.copyfileobj(file, out, 8 << 20)
             else:  # the types of kept columns are known only once all shares are made
                 _join_parquet(out, shares, _common_types(for_types, empty) if keep else empty)

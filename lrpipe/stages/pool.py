@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +12,11 @@ from lrpipe.numerics.block import Block, Layout
 from lrpipe.numerics.labels import Labels
 from lrpipe.numerics.moments import Moments
 from lrpipe.numerics.sampling import FOLDS, GROUPS, TEST, hash_text
-from lrpipe.runtime import paths
+from lrpipe.runtime import paths, progress
 from lrpipe.runtime.engine import Engine
-from lrpipe.solvers.passes import Rows, merge_groups
-from lrpipe.store.drop import Slice, StoredDrop, joined
+from lrpipe.solvers.passes import Rows, bundled, merge_groups, summarise_blocks, task_rows
+from lrpipe.store.chunks import READING_BYTES
+from lrpipe.store.drop import Slice, StoredDrop, joined, read_slices
 
 TRAINING = tuple(range(FOLDS))
 SAMPLE_ROWS = {TRAINING: 20_000, (TEST,): 200_000}
@@ -102,12 +104,19 @@ class Pool:
 
     def rows(self, groups: Sequence[int], start: float = 0.0, stop: float = 1.0) -> Rows:
         """The rows of these groups between two shares of their stored order."""
-        return Rows(
-            self.engine,
-            self.layout,
-            self._strips(groups, start, stop),
-            not paths.is_remote(self.drops[0].url),
-        )
+        mapped = not paths.is_remote(self.drops[0].url)
+        return Rows(self.engine, self.layout, self._strips(groups, start, stop), mapped)
+
+    def read_moments(self, groups: Sequence[int], start: float = 0.0, stop: float = 1.0) -> list[Moments]:
+        """For each of these groups, the moments of those rows, by one pass over them."""
+        by_drop = zip(*(self._strips([group], start, stop) for group in groups))
+        slices = [_Member(i, each) for strips in by_drop for i, strip in enumerate(strips) for each in strip]
+        # Groups that share a chunk are read together. Others come one after another, so that few moments wait.
+        slices.sort(key=lambda member: member.group if member.slice.drop.values.chunks > 1 else -1)
+        tasks = bundled(slices, task_rows(self.layout), 64 * len(groups))
+        summarise = functools.partial(_group_moments, self.layout, self.limit, len(groups))
+        with progress.activity("Moments", sum(each.rows for each in slices)):
+            return self.engine.reduce(summarise, tasks, functools.partial(merge_groups, self.limit), READING_BYTES)
 
     def _reusable(self, earlier: Totals | None) -> Totals | None:
         """Earlier totals serve if their drops are the first of these, weighted in the same proportions."""
@@ -126,16 +135,13 @@ class Pool:
             merged.append([moments.scaled(scale) for moments in earlier.groups])
         merge = functools.partial(merge_groups, self.limit)
         if new := list(zip(self.drops, self.factors.tolist()))[len(earlier.keys) if earlier else 0 :]:
-            merged.append(self.engine.reduce(_weighted_moments, new, merge))
+            merged.append(self.engine.reduce(_weighted_moments, new, merge, READING_BYTES))
         groups = merge(merged)
         # Moments stored under a smaller --memory may lack products that now fit.
-        lacking = [g for g, each in enumerate(groups) if not each.complete]
-        if (
-            lacking
-            and sum(Labels.union([each.basis.labels for each in groups]).sizes) + groups[0].basis.dense <= self.limit
-        ):
-            return [self.rows([g]).moments(self.limit) if g in lacking else each for g, each in enumerate(groups)]
-        return groups
+        if all(each.complete for each in groups) or max(each.basis.size for each in groups) > self.limit:
+            return groups
+        levels = sum(Labels.union([each.basis.labels for each in groups]).sizes)
+        return self.read_moments(range(GROUPS)) if levels + groups[0].basis.dense <= self.limit else groups
 
     def sample(self, groups: tuple[int, ...], earlier: Sample | None = None) -> Sample:
         most = min(SAMPLE_ROWS[groups], SAMPLE_CELLS // (self.layout.width + self.layout.code_width))
@@ -143,7 +149,7 @@ class Pool:
         counts, known = self.quotas(share)[:, groups], len(earlier.counts) if earlier else 0
         blocks = [earlier.cut(counts[:known])] if earlier else []
         strips = [strip for strip in self._strips(groups, 0.0, share, known) if strip]
-        blocks += self.engine.map(_copy_rows, strips)
+        blocks += self.engine.map(_copy_rows, strips, READING_BYTES)
         return Sample(Block.join(blocks) if blocks else Block.empty(self.layout), counts)
 
     def totals(self, earlier: Totals | None = None) -> Totals:
@@ -156,9 +162,25 @@ class Pool:
         return Pool(self.engine, [self.drops[i] for i in chosen], self.factors[chosen], self.limit) if chosen else None
 
 
+class _Member(NamedTuple):
+    group: int
+    slice: Slice
+
+    @property
+    def rows(self) -> int:
+        return self.slice.rows
+
+
+def _group_moments(layout: Layout, limit: int, groups: int, members: list[_Member]) -> list[Moments]:
+    blocks: list[list[Block]] = [[] for _ in range(groups)]
+    for member, block in zip(members, read_slices(member.slice for member in members)):
+        blocks[member.group].append(block)
+    return [summarise_blocks(layout, limit, each) for each in blocks]
+
+
 def _weighted_moments(item: tuple[StoredDrop, float]) -> list[Moments]:
     return [moments.scaled(item[1]) for moments in item[0].moments()]
 
 
 def _copy_rows(strip: list[Slice]) -> Block:
-    return Block.join([block for each in strip for block in each.blocks()])
+    return Block.join(list(read_slices(strip)))

@@ -4,6 +4,7 @@ The first pass cuts the rows into runs and permutes each in memory. The second f
 chunks with a hypergeometric draw from every run and permutes that. Every order is equally likely.
 """
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -194,7 +195,9 @@ class Shuffle:
             salt = self.parts[0].salt
             write = functools.partial(_second_pass, drop, runs, labels, salt, self.limit)
             merge = functools.partial(merge_groups, self.limit)
-            moments = engine.reduce(write, _piles(runs, contents, salt), merge, self.task_bytes)
+            piles = _piles(runs, contents, salt)
+            with paths.flushing(self.url) if self.durable and len(piles) > 1 else contextlib.nullcontext():
+                moments = engine.reduce(write, piles, merge, self.task_bytes)
         drop.seal(labels, moments, Profile.magnitudes([profile for _, _, profile in passed]))
         return contents, tally
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -139,8 +140,18 @@ class Slice:
         return self.stop - self.start
 
     def blocks(self) -> Iterator[Block]:
-        yield self.drop.chunk(self.chunk, self.factor).slice(self.start, self.stop)
-        progress.advance(self.rows)
+        return read_slices([self])
+
+
+def read_slices(slices: Iterable[Slice]) -> Iterator[Block]:
+    """A block for each slice. Neighbours in one chunk share its reading."""
+    for (drop, index, factor), neighbours in itertools.groupby(
+        slices, lambda each: (each.drop, each.chunk, each.factor)
+    ):
+        chunk = drop.chunk(index, factor)
+        for each in neighbours:
+            yield chunk.slice(each.start, each.stop)
+            progress.advance(each.rows)
 
 
 def joined(slices: Sequence[Slice]) -> list[Slice]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import polars as pl
 
 from lrpipe.numerics.arrays import Array
@@ -15,7 +14,7 @@ from lrpipe.store.chunks import READING_BYTES, StoredArray
 
 def _written(url: str, rows: Array) -> StoredArray:
     array = StoredArray(url, len(rows), rows.shape[1], rows.dtype.name, len(rows), durable=False)
-    array.write(0, np.ascontiguousarray(rows))
+    array.write(0, rows)
     return array
 
 
@@ -34,7 +33,7 @@ class Spooled:
     def write(cls, url: str, block: Block) -> "Spooled":
         for f, labels in enumerate(block.labels.lists):
             paths.write(f"{url}/labels-{f}", [labels.to_frame().write_ipc(None).getbuffer()])
-        return cls(url, block.layout, _written(f"{url}/values", block.values), _written(f"{url}/codes", block.codes))
+        return cls(url, block.layout, _written(f"{url}/values", block.by_row()), _written(f"{url}/codes", block.codes))
 
     @property
     def rows(self) -> int:
