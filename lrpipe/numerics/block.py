@@ -114,6 +114,10 @@ class Block:
     def slice(self, start: int, stop: int) -> "Block":
         return replace(self, panels=tuple(panel[start:stop] for panel in self.panels), codes=self.codes[start:stop])
 
+    def copy(self) -> "Block":
+        """The same rows, no longer tied to a mapped file."""
+        return replace(self, panels=(self.values.copy(),), codes=self.codes.copy())
+
     def take(self, rows: Array) -> "Block":
         codes = self.codes.take(rows, axis=0) if self.codes.size else np.empty((len(rows), self.codes.shape[1]), "i4")
         return replace(self, panels=tuple(taken(panel, rows) for panel in self.panels), codes=codes)
@@ -199,10 +203,6 @@ class Loaded:
 
     held: tuple[Block, ...]
     task_bytes = 1
-
-    @classmethod
-    def of(cls, blocks: Iterable[Block]) -> "Loaded":
-        return cls(tuple(blocks))
 
     @property
     def rows(self) -> int:

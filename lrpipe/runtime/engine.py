@@ -34,6 +34,7 @@ LIBRARY_BYTES = 300 * MB  # the interpreter with NumPy, numba, Polars and Arrow 
 PREFECT_BYTES = 180 * MB
 TASK_BYTES = 150 * MB  # for a task that gives no estimate of its own
 FAN_IN = 4
+ADVICE_SECONDS = 3.0  # a shorter pass is not worth a remark on --memory
 
 # Once glibc has freed a block this large, it reuses smaller ones instead of faulting their pages in anew.
 np.empty(31 << 20, np.uint8)
@@ -53,6 +54,7 @@ class Engine:
         self.threads = settings.threads or cores or 1
         self.model_bytes = 0  # what each task holds of the model, on top of its rows
         self._pools: dict[int, ThreadPoolExecutor] = {}
+        self._advised = False
         self.require(TASK_BYTES)
 
     def require(self, task_bytes: int, purpose: str = "This job") -> None:
@@ -75,7 +77,7 @@ class Engine:
     @contextlib.contextmanager
     def streaming(self, function: Callable[[T], R], items: Sequence[T], task_bytes: int) -> Iterator[Iterable[R]]:
         """As `map`, but each result can be used while later ones are still being made."""
-        with self._threads(task_bytes) as (pool, _):
+        with self._threads(task_bytes, len(items)) as (pool, _):
             futures = [_in_context(pool)(function, item) for item in items]
             yield (future.result() for future in futures)
 
@@ -115,11 +117,11 @@ class Engine:
     def _compute(self, graph: dict[Any, Any], key: Any, task_bytes: int) -> Any:
         from dask.local import get_async
 
-        with self._threads(task_bytes) as (pool, count):
+        with self._threads(task_bytes, len(graph) * (FAN_IN - 1) // FAN_IN) as (pool, count):
             return get_async(_in_context(pool), count, graph, key)
 
     @contextlib.contextmanager
-    def _threads(self, task_bytes: int) -> Iterator[tuple[ThreadPoolExecutor, int]]:
+    def _threads(self, task_bytes: int, tasks: int) -> Iterator[tuple[ThreadPoolExecutor, int]]:
         count, started = self.in_flight(task_bytes), time.monotonic()
         # The same threads serve again: allocators keep memory for each thread, even one that has ended.
         pool = self._pools.setdefault(count, ThreadPoolExecutor(count))
@@ -131,6 +133,12 @@ class Engine:
             raise
         if time.monotonic() - started > 0.3:
             _release_memory()
+        if time.monotonic() - started > ADVICE_SECONDS and count < min(self.threads, tasks) and not self._advised:
+            needed = -(-(self._fixed + self.threads * (task_bytes + self.model_bytes)) // (1000 * MB))
+            progress.note(
+                f"--memory {self.memory} left room for {count} of {self.threads} threads. All need {needed}GB."
+            )
+            self._advised = True
 
     def hold(self, load: Callable[[T], T], items: Sequence[T], size: int, mapped: bool) -> Sequence[T]:
         """Items that are cheap to read again: loaded once if they fit and are not mapped files."""

@@ -91,8 +91,7 @@ def _on_blocks(function: Callable[[Iterator[Block]], R], part: Part) -> R:
 
 
 def _load(labels: Labels, part: Part) -> Part:
-    recoded = (block.recoded(labels) for block in part.blocks())
-    return Loaded.of(replace(block, panels=(block.values.copy(),)) for block in recoded)
+    return Loaded(tuple(block.recoded(labels).copy() for block in part.blocks()))
 
 
 def coalesced(blocks: Iterable[Block]) -> Iterator[Block]:

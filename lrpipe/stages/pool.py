@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +11,10 @@ from lrpipe.numerics.block import Block, Layout
 from lrpipe.numerics.labels import Labels
 from lrpipe.numerics.moments import Moments
 from lrpipe.numerics.sampling import FOLDS, GROUPS, TEST, hash_text
-from lrpipe.runtime import paths, progress
+from lrpipe.runtime import paths
 from lrpipe.runtime.engine import Engine
-from lrpipe.solvers.passes import Rows, bundled, merge_groups, summarise_blocks, task_rows
+from lrpipe.solvers.grouped import moments_by_group
+from lrpipe.solvers.passes import Rows, merge_groups
 from lrpipe.store.chunks import READING_BYTES
 from lrpipe.store.drop import Slice, StoredDrop, joined, read_slices
 
@@ -108,15 +108,9 @@ class Pool:
         return Rows(self.engine, self.layout, self._strips(groups, start, stop), mapped)
 
     def read_moments(self, groups: Sequence[int], start: float = 0.0, stop: float = 1.0) -> list[Moments]:
-        """For each of these groups, the moments of those rows, by one pass over them."""
-        by_drop = zip(*(self._strips([group], start, stop) for group in groups))
-        slices = [_Member(i, each) for strips in by_drop for i, strip in enumerate(strips) for each in strip]
-        # Groups that share a chunk are read together. Others come one after another, so that few moments wait.
-        slices.sort(key=lambda member: member.group if member.slice.drop.values.chunks > 1 else -1)
-        tasks = bundled(slices, task_rows(self.layout), 64 * len(groups))
-        summarise = functools.partial(_group_moments, self.layout, self.limit, len(groups))
-        with progress.activity("Moments", sum(each.rows for each in slices)):
-            return self.engine.reduce(summarise, tasks, functools.partial(merge_groups, self.limit), READING_BYTES)
+        """For each of these groups, the moments of those rows, by reading them."""
+        by_drop = list(zip(*(self._strips([group], start, stop) for group in groups)))
+        return moments_by_group(by_drop, self.layout, self.limit, self.engine)
 
     def _reusable(self, earlier: Totals | None) -> Totals | None:
         """Earlier totals serve if their drops are the first of these, weighted in the same proportions."""
@@ -160,22 +154,6 @@ class Pool:
     def only(self, keys: set[str]) -> "Pool | None":
         chosen = [i for i, drop in enumerate(self.drops) if drop.key in keys]
         return Pool(self.engine, [self.drops[i] for i in chosen], self.factors[chosen], self.limit) if chosen else None
-
-
-class _Member(NamedTuple):
-    group: int
-    slice: Slice
-
-    @property
-    def rows(self) -> int:
-        return self.slice.rows
-
-
-def _group_moments(layout: Layout, limit: int, groups: int, members: list[_Member]) -> list[Moments]:
-    blocks: list[list[Block]] = [[] for _ in range(groups)]
-    for member, block in zip(members, read_slices(member.slice for member in members)):
-        blocks[member.group].append(block)
-    return [summarise_blocks(layout, limit, each) for each in blocks]
 
 
 def _weighted_moments(item: tuple[StoredDrop, float]) -> list[Moments]:
