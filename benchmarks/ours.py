@@ -113,7 +113,7 @@ def some_predictions(path):
 
 def prefect_overhead():
     """Importing Prefect, starting its server, and a flow of nine tasks that do nothing."""
-    gc.set_threshold(200_000, 50, 100)  # as the command does
+    gc.disable()  # as the command does
 
     def once():
         from lrpipe_flows.server import prefect_api

@@ -25,6 +25,10 @@ def first_run(data, *options, workspace="ws", repeats=1):
     return lrpipe("run", data, "--workspace", workspace, *options, repeats=repeats, before=clear)
 
 
+def removing(name):
+    return lambda: (WORK / name).unlink(missing_ok=True)
+
+
 def staged(result, *names):
     return replace(
         result, seconds=sum(seconds for name, seconds in result.stages.items() if name in names or not names)
@@ -91,8 +95,8 @@ def curves():
 
 def predict():
     lrpipe("fit", data := twenty_million(), *Y, "--out", "model.json", repeats=1)
-    mine = lrpipe("predict", "model.json", data, "--out", "ours.parquet")
-    theirs = peer("polars_predict", data, "model.json", "theirs.parquet", repeats=3)
+    mine = lrpipe("predict", "model.json", data, "--out", "ours.parquet", repeats=5, before=removing("ours.parquet"))
+    theirs = peer("polars_predict", data, "model.json", "theirs.parquet", repeats=5, before=removing("theirs.parquet"))
     mine.output, theirs.output = (ours("some_predictions", name).output for name in ("ours.parquet", "theirs.parquet"))
     compare("`predict` to Parquet, 20M × 20", mine, "Polars expression", theirs, "0.67×")
 
@@ -109,7 +113,7 @@ def gradient():
 
 def online():
     rows = f"{dataset('1M csv')}/0.csv"
-    mine = lrpipe("online", "state.json", *Y, stdin=rows, before=lambda: (WORK / "state.json").unlink(True))
+    mine = lrpipe("online", "state.json", *Y, stdin=rows, before=removing("state.json"))
     compare("`online`, 1M × 20 piped", mine, "River, with its scaler", peer("river_stream", stdin=rows), "5×")
     compare(
         "`learn_one`, 100,000 calls",

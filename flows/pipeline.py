@@ -1,17 +1,21 @@
 """The flows. Prefect orders a few coarse stages; Dask runs the chunks inside each."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from prefect import flow
 
 import lrpipe
 from lrpipe.runtime import progress
-from lrpipe.stages import discover, intake, learn, publish, screen
+from lrpipe.stages import discover, history, intake, learn, publish, screen
 from lrpipe.stages.update import Update, updating
 
 from .signals import announce, notes_logged, scored
 from .tasks import stage, with_retries
+
+R = TypeVar("R")
+T = TypeVar("T")
 
 
 def run_stages(update: Update, attended: bool) -> publish.Outcome:
@@ -25,12 +29,17 @@ def run_stages(update: Update, attended: bool) -> publish.Outcome:
     trained = stage("Train", learn.train_model, update, curve)
     scores = stage("Evaluate", learn.evaluate_model, update, trained, curve)
     gate = stage("Gate", learn.compare_with_live, update, trained.model)
-    record = learn.make_record(update, trained.model, curve, scores, gate)
+    record = history.make_record(update, trained.model, curve, scores, gate)
     with progress.timed(update.seconds, "report"):
         from lrpipe.report.page import render_report
 
-        report = stage("Report", render_report, trained.model, record, learn.evaluation_sample(update).block)
+        report = stage("Report", render_report, trained.model, record, history.evaluation_sample(update).block)
     return stage("Publish", publish.publish, update, trained.model, record, report)
+
+
+def _retried(attempt: Callable[[], R], report: Callable[[R], T]) -> T:
+    with notes_logged():
+        return report(with_retries(attempt))
 
 
 @flow(name="train", flow_run_name="train {workspace}", persist_result=False)
@@ -42,8 +51,7 @@ def train(data: str | Path | list[str | Path], workspace: str | Path, **options:
         with updating(str(workspace), entries, options) as update:
             return run_stages(update, attended=True)
 
-    with notes_logged():
-        return announce(with_retries(attempt))
+    return _retried(attempt, announce)
 
 
 @flow(name="retrain", flow_run_name="retrain {workspace}", persist_result=False)
@@ -65,8 +73,7 @@ def retrain(
                 discover.forget(update, forget)
             return run_stages(update, attended=False)
 
-    with notes_logged():
-        return announce(with_retries(attempt))
+    return _retried(attempt, announce)
 
 
 @flow(name="score", flow_run_name="score {out}", persist_result=False)
@@ -84,5 +91,4 @@ def score(
         predict = lrpipe.load(model).predict_to
         return stage("Predict", lambda: predict(data, out, keep or (), interval, scheduler=scheduler))
 
-    with notes_logged():
-        return scored(with_retries(attempt))
+    return _retried(attempt, scored)

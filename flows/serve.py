@@ -110,13 +110,15 @@ def serve(location: str, cron: str | None, watch: bool, port: int | None, say: C
     schedule = None if cron is None else _schedule(cron)
     with _api(workspace.url, port, say):
         runner = Runner(name=f"lrpipe-{workspace_key(workspace.url)}", query_seconds=1, prefetch_seconds=1, limit=1)
+        reasons = []
         if schedule:
             runner.add_deployment(_deployment(workspace.url, "schedule", schedules=[schedule]))
+            reasons.append(f"on the schedule {cron}")
         if watch:
             match: Any = {"prefect.resource.id": resource(workspace.url)["prefect.resource.id"]}
             trigger = DeploymentEventTrigger(expect={ARRIVED}, match=match)
             runner.add_deployment(_deployment(workspace.url, "arrival", triggers=[trigger]))
             threading.Thread(target=_watch, args=(workspace,), daemon=True, name="watcher").start()
-        reasons = ["when a file arrives"] * watch + [f"on the schedule {cron}"] * bool(cron)
+            reasons.insert(0, "when a file arrives")
         say(f"Serving {workspace.shown}: retraining {' and '.join(reasons)}. Stop with Ctrl-C.")
         asyncio.run(runner.start())

@@ -68,9 +68,9 @@ def announce(outcome: Outcome) -> Any:
         table = [{"metric": name, "value": value} for name, value in metrics.items()]
         create_table_artifact(table, f"{key}-metrics", f"Metrics of version {record.version}")
     name = "Held" if outcome.status == "held" else "Quarantined" if outcome.quarantined else "Completed"
-    message = f"Version {outcome.live} is live." + f" Quarantined: {listed(outcome.quarantined)}." * bool(
-        outcome.quarantined
-    )
+    message = f"Version {outcome.live} is live."
+    if outcome.quarantined:
+        message += f" Quarantined: {listed(outcome.quarantined)}."
     return Completed(name=name, message=message, data=outcome.overview() | {"summary": summary})
 
 

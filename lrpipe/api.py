@@ -12,7 +12,7 @@ from lrpipe.model.fitted import MODEL_FORMAT, MODEL_VERSION, Fitted, decode_stor
 from lrpipe.model.record import Scores
 from lrpipe.model.sql import to_sql
 from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.block import task_bytes_of
+from lrpipe.numerics.part import task_bytes_of
 from lrpipe.numerics.sampling import TEST
 from lrpipe.online.learner import ONLINE_FORMAT, Learner
 from lrpipe.report.facts import coefficient_rows, convergence
@@ -196,7 +196,9 @@ def load(path: Path) -> Model:
             f"{paths.shown(url)} does not exist. Give a model file, a workspace or an online state."
         ) from None
     if format_of(content) == ONLINE_FORMAT:
-        return Model(Learner.decode(content, paths.shown(url)).to_fitted())
+        from lrpipe.online.convert import model_of
+
+        return Model(model_of(Learner.decode(content, paths.shown(url))))
     return Model(decode_stored(content, Fitted, MODEL_FORMAT, MODEL_VERSION, paths.shown(url)))
 
 

@@ -20,7 +20,7 @@ from lrpipe.runtime.errors import InputError, require
 from lrpipe.runtime.settings import Settings, make_settings
 from lrpipe.solvers.passes import merge_groups
 from lrpipe.sources.matrix import MatrixPart, load_rows, plain_block, row_spans
-from lrpipe.sources.source import Split
+from lrpipe.sources.parts import Split
 from lrpipe.stages.budget import moment_limit
 from lrpipe.stages.oneshot import gathered
 from lrpipe.stages.summary import summarise

@@ -8,6 +8,7 @@ import pytest
 from helpers import BIN, assert_same, cli, started, table, wait_for
 
 import lrpipe
+from lrpipe.online.convert import learner_from
 from lrpipe.online.learner import Learner
 from lrpipe.online.stream import Stream
 from lrpipe.runtime.settings import make_settings
@@ -105,9 +106,7 @@ def test_starts_from_a_trained_model(formula):
     model, rows = lrpipe.OnlineRegressor(start=trained), frame[:12].drop(columns="y")
     rows = rows if "*" in formula else rows.replace("south", "west")
     assert [model.predict_one(row) for row in rows.to_dict("records")] == pytest.approx(trained.predict(rows))
-    assert stream(rows.to_csv(index=False), Learner.starting_from(trained.fitted, None)) == pytest.approx(
-        trained.predict(rows)
-    )
+    assert stream(rows.to_csv(index=False), learner_from(trained.fitted, None)) == pytest.approx(trained.predict(rows))
     assert rms(learn(model, new)[700:]) < 1.1 * trained.evaluate(table(1500, 1)).rmse
 
 
@@ -146,7 +145,7 @@ def test_a_slow_pipe_gets_each_answer_and_the_state_is_saved(stop):
 
 
 def test_a_trained_models_filter_decides_what_is_learned():
-    learner = Learner.starting_from(lrpipe.fit(table(), target="y", where="g != 'east'").fitted, None)
+    learner = learner_from(lrpipe.fit(table(), target="y", where="g != 'east'").fitted, None)
     before, frame = learner.rows, table(seed=1)
     assert not np.isnan(stream(frame.to_csv(index=False), learner)).any()
     assert learner.rows - before == (frame.g != "east").sum()

@@ -1,5 +1,6 @@
 """Commands that work on a workspace. Those that train start a Prefect flow."""
 
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,14 @@ resources = settings_options(("memory", "threads", "scheduler"))
 
 
 def _start(flow: str, as_json: bool, **parameters: Any) -> int:
+    gc.disable()  # Prefect's start makes millions of objects, and they are all there to stay
     from ..server import prefect_api
 
     with prefect_api():
         from .. import pipeline
 
+        gc.freeze()
+        gc.enable()
         result = getattr(pipeline, flow)(**parameters)
     summary = result.pop("summary")
     if as_json:

@@ -50,7 +50,7 @@ class Encoder:
     """Encodes one batch. `block` has every row; `usable` says which ones a fit or a prediction may use."""
 
     def __init__(self, design: Design, batch: Batch, labelled: bool = True) -> None:
-        self._design, self._batch, self._labelled = design, batch, labelled
+        self._design, self._batch = design, batch
         variables = design.variables if labelled else design.features
         self._computed = evaluate(list({v.expr: 0 for v in variables if v.expr.column is None}), batch)
         self._gaps: dict[str, Array] = {}  # by feature, where it is missing

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,6 +41,9 @@ class Layout(NamedTuple):
     @property
     def code_width(self) -> int:
         return len(self.scales) + self.clustered
+
+    def row_bytes(self, itemsize: int) -> int:
+        return itemsize * self.width + 4 * self.code_width
 
     @property
     def scale_array(self) -> Array:
@@ -177,36 +180,3 @@ def slices(blocks: Iterable[Block], columns: int) -> Iterator[Block]:
     """Blocks cut small enough to be expanded into plain matrices."""
     step = max(2 * columns, 200_000 // columns)
     return (block.slice(start, start + step) for block in blocks for start in range(0, len(block), step))
-
-
-class Part(Protocol):
-    """One task's share of the rows. It can be read any number of times, and pickled."""
-
-    @property
-    def rows(self) -> int:
-        """How many rows it has, or an estimate."""
-
-    @property
-    def task_bytes(self) -> int:
-        """About how much memory a pass over it takes."""
-
-    def blocks(self) -> Iterator[Block]: ...
-
-
-def task_bytes_of(parts: Iterable[Part]) -> int:
-    return max((part.task_bytes for part in parts), default=1)
-
-
-@dataclass(frozen=True, eq=False)
-class Loaded:
-    """A part that is already in memory."""
-
-    held: tuple[Block, ...]
-    task_bytes = 1
-
-    @property
-    def rows(self) -> int:
-        return sum(map(len, self.held))
-
-    def blocks(self) -> Iterator[Block]:
-        return iter(self.held)

@@ -47,6 +47,11 @@ class Linear:
         tiles.predict(block.columns, *_coding(self.basis, block), self.theta, self.unseen, out)
         return out
 
+    def residuals(self, block: Block) -> Array:
+        """Prediction less target."""
+        residuals: Array = self.predict(block) - block.target
+        return residuals
+
     def intercept(self, correction: Array | None = None) -> float:
         """The prediction at zero, summed exactly. `correction` holds digits that theta has no room for."""
         shifts = [1.0, *-self.basis.shift]

@@ -13,9 +13,10 @@ import polars as pl
 from lrpipe.model.batch import MISSING, Levels
 from lrpipe.model.fitted import Fitted
 from lrpipe.numerics.arrays import Array
+from lrpipe.online.convert import learner_from, model_of
+from lrpipe.online.entries import encode_example
 from lrpipe.online.kernel import predict_and_learn
 from lrpipe.online.learner import Learner
-from lrpipe.online.stream import encode_example
 from lrpipe.runtime import limits, paths
 from lrpipe.runtime.errors import InputError, quoted
 from lrpipe.runtime.settings import make_settings
@@ -38,7 +39,7 @@ class OnlineRegressor:
 
     def __init__(self, half_life: float | None = None, start: HasFitted | None = None) -> None:
         settings = make_settings({"half_life": half_life})
-        self._use(Learner.starting_from(start.fitted, settings.half_life) if start else Learner(settings))
+        self._use(learner_from(start.fitted, settings.half_life) if start else Learner(settings))
 
     def _use(self, learner: Learner) -> None:
         self._learner, design = learner, learner.design
@@ -78,7 +79,8 @@ class OnlineRegressor:
                 if (name, None) in learner.slots:
                     raise InputError(f"Feature {quoted(name)} is numeric, and {quoted(value)} is not a number.")
                 label, value, numeric = self._label(value), 1.0, False
-                self._categories.update([name] * (y == y))
+                if not math.isnan(y):
+                    self._categories.add(name)
             elif value is not None and abs(value) > limits.MAGNITUDE:
                 raise InputError(f"Feature {quoted(name)} is {value}, beyond ±{limits.MAGNITUDE:g}.")
             values.append(math.nan if value is None else value)
@@ -106,7 +108,7 @@ class OnlineRegressor:
     @property
     def coefficients(self) -> dict[str, float]:
         """By term, in the features' own units."""
-        return self._learner.to_fitted().coefficients
+        return model_of(self._learner).coefficients
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self._learner.save(paths.absolute(path))

@@ -12,6 +12,7 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from lrpipe.model.fitted import Fitted
+from lrpipe.online.convert import learner_from
 from lrpipe.online.learner import Learner
 from lrpipe.online.stream import Stream
 from lrpipe.runtime import limits, paths, progress
@@ -92,7 +93,7 @@ def opened_state(url: str, start: Fitted | None, options: Mapping[str, Any]) -> 
             if start:
                 progress.note(f"{paths.shown(url)} exists, so it is resumed and --from is not needed.")
         elif start:
-            learner = Learner.starting_from(start, settings.half_life)
+            learner = learner_from(start, settings.half_life)
         elif settings.target:
             learner = Learner(settings)
         else:

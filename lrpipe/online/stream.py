@@ -1,18 +1,16 @@
 """Online learning from a stream of CSV or JSON Lines. However the stream is cut, the result is the same."""
 
 import codecs
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import msgspec
 import numpy as np
 import polars as pl
 
-from lrpipe.model.batch import BadRow, Batch, Levels, Need
-from lrpipe.model.design import needs_of
-from lrpipe.model.encoder import Encoder
+from lrpipe.model.batch import Batch, Need
+from lrpipe.model.design import columns_of, needs_of
 from lrpipe.model.language import Scope, fold_name
-from lrpipe.numerics.arrays import Array
+from lrpipe.online.entries import entries_of
 from lrpipe.online.kernel import predict_and_learn
 from lrpipe.online.learner import Learner
 from lrpipe.runtime import limits, progress
@@ -26,54 +24,6 @@ from lrpipe.sources.table import Raw
 from lrpipe.sources.text import DelimitedParser, JsonParser, json_object
 
 SHOWN = "standard input"
-
-Feature = tuple[str, Array | None, Levels | None]  # a number, a category, or a category times a number
-
-
-def _features(learner: Learner, batch: Batch) -> tuple[list[Feature], Array]:
-    """The features of a batch, and its target."""
-    if learner.design is None:
-        target = str(learner.settings.target)
-        found = [(n, batch.numbers.get(n), batch.texts.get(n)) for n in learner.kinds if n != target]
-        return [each for each in found if each[1] is not None or each[2]], batch.numbers[target]
-    design, encoder = learner.design, Encoder(learner.design, batch)
-    block = encoder.block
-    features: list[Feature] = [(v.name, block.values[:, j], None) for j, v in enumerate(design.numbers)]
-    for f, (factor, scale) in enumerate(zip(design.factors, block.layout.scales)):
-        levels = Levels(block.codes[:, f], block.labels.lists[f])
-        features.append((factor.name, block.values[:, scale] if scale >= 0 else None, levels))
-    return features, np.where(encoder.filtered(), np.nan, block.target)
-
-
-def _entries(learner: Learner, batch: Batch) -> tuple[Array, Array]:
-    """Values and slots for the kernel. Bad rows, with any found here, are neither learned nor used."""
-    features, target = _features(learner, batch)
-    ones = np.ones(batch.rows)
-    values = np.column_stack([*(ones if column is None else column for _, column, _ in features), target * ones])
-    names = [*(name for name, _, _ in features), learner.settings.target]
-    for row, j in np.argwhere(np.abs(values) > limits.MAGNITUDE):
-        reason = f"column {quoted(names[j])}: {values[row, j]:g} is beyond ±{limits.MAGNITUDE:g}"
-        batch.bad.setdefault(int(row), BadRow(batch.place(int(row)), reason, ""))
-    values[list(batch.bad)] = np.nan
-    slots, learned = np.empty((batch.rows, len(features)), np.int64), ~np.isnan(values[:, -1])
-    for j, (name, _, levels) in enumerate(features):
-        if levels is None:
-            slots[:, j] = learner.slot((name, None), bool(learned.any()))
-        else:
-            wanted = np.bincount(levels.codes[learned], minlength=len(levels.labels)) > 0
-            found = [learner.slot((name, label), create) for label, create in zip(levels.labels, wanted.tolist())]
-            slots[:, j] = np.take(found, levels.codes)
-    return values, slots
-
-
-def encode_example(learner: Learner, x: Mapping[Any, Any], y: float) -> tuple[Array, Array]:
-    """One example through a trained model's expressions. `y` is the untransformed target."""
-    assert learner.design is not None
-    example = dict(x) | {name: y for name, _ in learner.design.target.expr.needs()[:1]}
-    needs = needs_of(learner.design.variables)
-    columns = {i: pl.Series([example.get(name)]) for i, (name, _) in enumerate(needs)}
-    converter = Converter({need: i for i, need in enumerate(needs)}, learner.settings)
-    return _entries(learner, converter.convert(Raw(1, columns, lambda _: "The example")))
 
 
 class Stream:
@@ -103,16 +53,13 @@ class Stream:
         self._names, self._lines = self._header.names, self._lines + self._header.lines
         self._decimal = self._decimal or (None if self._header.delimiter == ";" else ".")
         scope = Scope(dict.fromkeys(self._names, "number"), SHOWN.capitalize())
-        named = (
-            [name for name, _ in needs_of([*learner.design.features, *filter(None, [learner.design.where])])]
-            if learner.design
-            else []
-        )
-        for name in (
-            named
-            if learner.rows
-            else [str(settings.target), *settings.features, *settings.exclude, *settings.categorical]
-        ):
+        if not learner.rows:
+            named = [str(settings.target), *settings.features, *settings.exclude, *settings.categorical]
+        elif design := learner.design:
+            named = columns_of([*design.features, *filter(None, [design.where])])
+        else:
+            named = []
+        for name in named:
             scope.resolve(name)
         return data[self._header.offset :]
 
@@ -131,7 +78,7 @@ class Stream:
             yield from self._answers(Slab(slab.data[cut:], slab.lines_before + slab.data.count(b"\n", 0, cut), False))
             return
         if batch.rows:
-            values, slots = _entries(self._learner, batch)
+            values, slots = entries_of(self._learner, batch)
             predict_and_learn(values, slots, self._learner.core, self._learner.terms)
             values[list(batch.bad), -1] = np.nan
             for _, bad in sorted(batch.bad.items()):
@@ -188,10 +135,8 @@ class Stream:
         ]
         for i, cells in self._parse(slab, dict.fromkeys(new, False)).columns.items() if new else ():
             if numbers.present(cells).count():
-                name, guess = (
-                    self._names[i],
-                    guess_column(self._names[i], [(cells, False)], settings.na_values),
-                )
+                name = self._names[i]
+                guess = guess_column(name, [(cells, False)], settings.na_values)
                 if fold_name(name) in categorical:
                     learner.kinds[name] = "text"
                 elif guess.kind == "time" or (guess.unsuitable and not features):

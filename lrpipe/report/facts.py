@@ -66,19 +66,17 @@ def headline(model: Fitted) -> str:
     if model.alpha:
         ratio = model.settings.l1_ratio
         penalty = "ridge" if ratio == 0 else "lasso" if ratio == 1 else "elastic net"
-        how += f", {penalty} with alpha {number(model.alpha)}" + " by cross-validation" * (
-            model.settings.alpha == "auto"
-        )
+        how += f", {penalty} with alpha {number(model.alpha)}"
+        if model.settings.alpha == "auto":
+            how += " by cross-validation"
     return (
         f"{model.design.target.name}: {counted(model.rows, 'row')}, {counted(len(model.coefficients), 'term')}, {how}"
     )
 
 
 def fit_statistics(model: Fitted) -> Iterator[str]:
-    inference, weighted = (
-        model.inference,
-        "Weighted " if model.design.weights or model.settings.half_life else "",
-    )
+    inference = model.inference
+    weighted = "Weighted " if model.design.weights or model.settings.half_life else ""
     scale = f" on the scale of {model.design.target.name}" if model.design.transformed else ""
     first = f"{weighted}RMSE {number(model.rmse)}{scale}, R² {number(model.r2)}"
     if inference is None:
@@ -106,7 +104,8 @@ def data_notes(model: Fitted) -> Iterator[str]:
         yield "Rows dropped: " + ", ".join(f"{count:,} with {reason}" for reason, count in model.dropped.items())
     if model.missing:
         counts = (f"{name} ({count:,})" for name, count in model.missing.items())
-        yield f"Missing or undefined values{', imputed' * (model.design.missing == 'impute')}: {listed(counts, 4)}"
+        imputed = ", imputed" if model.design.missing == "impute" else ""
+        yield f"Missing or undefined values{imputed}: {listed(counts, 4)}"
     if model.design.left_out:
         yield "Left out unless named: " + listed((f"{name} ({why})" for name, why in model.design.left_out.items()), 5)
     if model.aliased:
@@ -130,8 +129,8 @@ def convergence(model: Fitted) -> str:
     distance = "" if excess is None else f", with a cost {100 * excess:.2g}% above the optimum"
     if descent.converged:
         return f"Training converged in {epochs}{distance if excess and excess > 1e-12 else ''}."
-    remedy = "Raise --epochs" + ", or leave out the rate." * model.settings.textbook
-    return f"Training ran out of epochs after {descent.epochs:,} and has not converged{distance}. {remedy.rstrip('.')}."
+    remedy = "Raise --epochs, or leave out the rate." if model.settings.textbook else "Raise --epochs."
+    return f"Training ran out of epochs after {descent.epochs:,} and has not converged{distance}. {remedy}"
 
 
 def quality(model: Fitted, record: Record | None) -> str:
@@ -170,7 +169,8 @@ def option(value: object) -> str:
 
 def changes(record: Record) -> Iterator[str]:
     if record.previous is None:
-        yield f"It {'is the first, and ' * (record.version == 1)}has learned from {counted(len(record.drops), 'drop')}."
+        first = "is the first, and " if record.version == 1 else ""
+        yield f"It {first}has learned from {counted(len(record.drops), 'drop')}."
         return
     steps = [
         f"{verb} {listed(names, 3)}" for verb, names in (("added", record.added), ("removed", record.removed)) if names

@@ -192,7 +192,8 @@ def _pictures(model: Fitted, record: Record | None, sample: Block) -> Iterator[P
     if any(model.predictor.spread[column] for column in model.columns):
         caption = "How far the prediction moves when a term rises by one standard deviation"
         caption += ", with 95% intervals." if model.inference else "."
-        caption += " Levels are measured from their category's average." * bool(model.design.factors)
+        if model.design.factors:
+            caption += " Levels are measured from their category's average."
         yield _draw("effects", "Largest effects", caption, partial(_effects, model), 0.38)
     if len(sample):
         actual, predicted = sample.target.astype(np.float64), model.linear.predict(sample)

@@ -46,14 +46,13 @@ def model_summary(model: Fitted, before: Sequence[str] = (), after: Sequence[str
     """R's table with the fit's notes. Unless `whole`, it shows as many terms as leave it one screen long."""
     checks = model.checks if whole else model.checks[:3]
     notes = [*facts.fit_statistics(model), *facts.importance(model), *facts.data_notes(model)]
-    notes += [facts.convergence(model)] * (model.descent is not None) + [f"Check: {check}" for check in checks]
-    notes += [f"And {counted(len(model.checks) - 3, 'more check')}; `lrpipe summary` lists them all."] * (
-        len(checks) < len(model.checks)
-    )
-    top, bottom = (
-        _wrapped([*before, facts.headline(model)]),
-        _wrapped(notes) + _wrapped(after[:1]) + list(after[1:]),
-    )
+    if model.descent:
+        notes.append(facts.convergence(model))
+    notes += [f"Check: {check}" for check in checks]
+    if more := len(model.checks) - len(checks):
+        notes.append(f"And {counted(more, 'more check')}; `lrpipe summary` lists them all.")
+    top = _wrapped([*before, facts.headline(model)])
+    bottom = _wrapped([*notes, *after[:1]]) + list(after[1:])
     room = max(LEAST_TERMS, shutil.get_terminal_size((110, 40)).lines - len(top) - len(bottom) - 5)
     rows = table(facts.coefficient_cells(model, None if whole else room), clip=None if whole else NAME_WIDTH)
     if hidden := len(model.coefficients) + 1 - len(rows):
@@ -96,11 +95,14 @@ def status_summary(status: dict[str, Any], most: int = 15) -> str:
     lines = [printable(f"{paths.shown(status['workspace'])} learns from {data}"), ""]
     cells = [[d["name"], d["state"], f"{d['rows'] or 0:,}", facts.number(d["arrival_rmse"])] for d in shown]
     lines += table([["Drop", "State", "Rows", "RMSE on arrival"], *cells], 2)
-    lines += [f"… and {counted(len(drops) - len(shown), 'earlier drop')}; --json lists all"] * (len(shown) < len(drops))
+    if hidden := len(drops) - len(shown):
+        lines.append(f"… and {counted(hidden, 'earlier drop')}; --json lists all")
     lines += _wrapped(f"{drop['name']}: {drop['reason']}" for drop in shown if drop["reason"])
     recent = [v for i, v in enumerate(versions) if v["state"] == "live" or i >= len(versions) - most]
     cells = [
         [str(v["version"]), v["state"], v["created"], f"{v['rows']:,}", facts.number(v["test_rmse"])] for v in recent
     ]
     lines += ["", *table([["Version", "State", "Created", "Rows", "Held-out RMSE"], *cells], 3)]
-    return "\n".join(lines + [f"Report: {printable(paths.shown(status['report'] or ''))}"] * bool(status["report"]))
+    if status["report"]:
+        lines.append(f"Report: {printable(paths.shown(status['report']))}")
+    return "\n".join(lines)

@@ -1,7 +1,5 @@
 """Batch gradient descent and conjugate gradient. Each step is one Dask sum over the chunks."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from lrpipe.numerics.arrays import Array
@@ -13,8 +11,6 @@ from lrpipe.solvers.problem import Solution
 MOST_STEPS = 1000
 TOLERANCE = 1e-10  # where to stop, as a share of the optimal cost
 CLOSE_ENOUGH = 1e-6  # what counts as converged when the epochs run out first
-
-Step = Callable[[Objective, State], State]
 
 
 def descend(

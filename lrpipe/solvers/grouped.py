@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from lrpipe.numerics.block import Block, Layout
 from lrpipe.numerics.moments import Moments
+from lrpipe.numerics.part import bundled, task_rows
 from lrpipe.runtime import progress
 from lrpipe.runtime.engine import Engine
-from lrpipe.solvers.passes import bundled, merge_groups, summarise_blocks, task_rows
+from lrpipe.solvers.passes import merge_groups, summarise_blocks
 from lrpipe.store.chunks import READING_BYTES
 from lrpipe.store.drop import Slice, read_slices
 

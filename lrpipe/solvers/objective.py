@@ -65,9 +65,8 @@ class Objective:
 
     def _with_penalty(self, beta: Array, sums: Array, squares: float) -> tuple[float, Array]:
         weight = self.problem.weight
-        return float(squares / weight + self.ridge @ beta**2) / 2, self.problem.project(
-            sums
-        ) / weight + self.ridge * beta
+        cost = float(squares / weight + self.ridge @ beta**2) / 2
+        return cost, self.problem.project(sums) / weight + self.ridge * beta
 
     def from_rows(self, beta: Array) -> tuple[float, Array]:
         """The cost and its gradient, by one pass."""

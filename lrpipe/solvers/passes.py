@@ -4,59 +4,17 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
-from lrpipe.numerics.block import Block, Layout, Loaded, Part, block_rows, task_bytes_of
+from lrpipe.numerics.block import Block, Layout
 from lrpipe.numerics.labels import Labels
 from lrpipe.numerics.moments import Moments, merge_moments, moments_of
+from lrpipe.numerics.part import Bundle, Loaded, Part, bundled, task_bytes_of, task_rows
 from lrpipe.runtime import progress
 from lrpipe.runtime.engine import Engine
 
 R = TypeVar("R")
-
-
-class Counted(Protocol):
-    @property
-    def rows(self) -> int: ...
-
-
-P = TypeVar("P", bound=Counted)
-
-
-@dataclass(frozen=True, eq=False)
-class Bundle:
-    """Small parts that share one task."""
-
-    parts: Sequence[Part]
-
-    @property
-    def rows(self) -> int:
-        return sum(part.rows for part in self.parts)
-
-    @property
-    def task_bytes(self) -> int:
-        return task_bytes_of(self.parts)
-
-    def blocks(self) -> Iterator[Block]:
-        return (block for part in self.parts for block in part.blocks())
-
-
-def task_rows(layout: Layout) -> int:
-    return 3 * block_rows(layout.width + layout.code_width)
-
-
-def bundled(parts: Iterable[P], rows: int, most: int = 64) -> list[list[P]]:
-    """Consecutive parts, grouped until they have `rows` rows."""
-    groups: list[list[P]] = [[]]
-    held = 0
-    for part in parts:
-        if held >= rows or len(groups[-1]) >= most:
-            groups.append([])
-            held = 0
-        groups[-1].append(part)
-        held += part.rows
-    return groups
 
 
 class Rows:
@@ -77,7 +35,7 @@ class Rows:
 
     def hold(self, labels: Labels) -> None:
         """Prepare for many passes: keep the rows in memory or on the workers, if that helps and they fit."""
-        size = self.count * (8 * self.layout.width + 4 * self.layout.code_width)
+        size = self.count * self.layout.row_bytes(8)
         self._tasks = self.engine.hold(functools.partial(_load, labels), self._tasks, size, self._mapped)
 
     def moments(self, limit: int) -> Moments:

@@ -29,10 +29,8 @@ def make_predictor(problem: Problem, linear: Linear) -> tuple[Predictor, Array]:
             slopes, mean = theta[-1][present], sums[present].sum() / (moments.weight - sums[~present].sum())
             twins = labels[f].filter(present) + ABSENT
             needed = ~twins.is_in(labels[f].to_list()).to_numpy()
-            labels[f], unseen[f] = (
-                pl.concat([labels[f], twins.filter(needed)]),
-                np.average(slopes, weights=rows[present]),
-            )
+            labels[f] = pl.concat([labels[f], twins.filter(needed)])
+            unseen[f] = np.average(slopes, weights=rows[present])
             theta.append(slopes[needed] * mean)
             origins.append(np.full(needed.sum(), -1))
     origin, seen = np.concatenate(origins), moments.low <= moments.high

@@ -121,7 +121,7 @@ def descend_stochastic(objective: Objective, start: Array, checkpoint: Checkpoin
             if restart and not state["buffer"]:
                 state |= {"total": fresh["total"], "averaged": fresh["averaged"]}
             buffers = epoch_buffers(rows, settings.seed, epoch, trainer.batch)
-            for reached in _epoch(trainer, objective, state, buffers, rows.count // 2 * (most == 1)):
+            for reached in _epoch(trainer, objective, state, buffers, rows.count // 2 if most == 1 else 0):
                 state, latest = reached, Monitor(1, reached).latest
                 objective.check(np.nan_to_num(latest) if np.isfinite(state["point"]).all() else np.inf)
                 activity.detail = f"epoch {epoch + 1}, cost {latest:.6g}"

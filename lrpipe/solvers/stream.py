@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.block import Block, Part, widest
+from lrpipe.numerics.block import Block, widest
 from lrpipe.numerics.labels import Labels
+from lrpipe.numerics.part import Part
 from lrpipe.numerics.sampling import permutation
 from lrpipe.solvers.passes import Rows
 
@@ -25,7 +26,7 @@ class Tile:
         order = permutation(count, np.random.default_rng(self.seed))
         block = Block.blank(first.layout, count, widest(self.strips), first.labels)
         block.place(self.strips, order)
-        weights = np.empty(count * any(len(strip.weights) for strip in self.strips))
+        weights = np.empty(count if any(len(strip.weights) for strip in self.strips) else 0)
         if len(weights):
             weights[order] = np.concatenate([strip.weights_or_ones() for strip in self.strips])
         return block, weights

@@ -14,7 +14,8 @@ from lrpipe.runtime.errors import InputError, quoted
 from lrpipe.runtime.settings import Reading, Settings
 from lrpipe.sources.files import File, find_files
 from lrpipe.sources.lines import SLAB_BYTES
-from lrpipe.sources.source import Source, SourcePart, Split
+from lrpipe.sources.parts import SourcePart, Split
+from lrpipe.sources.source import Source
 from lrpipe.sources.survey import sample_of, survey
 
 Use = Callable[[Source, Engine], list[SourcePart]]

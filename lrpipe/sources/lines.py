@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import csv
 import functools
 import gzip
 import io
@@ -20,12 +19,14 @@ import pyarrow as pa
 from lrpipe.numerics.arrays import Array
 from lrpipe.runtime import limits, paths
 from lrpipe.runtime.engine import Engine
-from lrpipe.runtime.errors import InputError, listed, quoted, suggestion
+from lrpipe.runtime.errors import InputError, listed, quoted
 from lrpipe.runtime.settings import Reading
 from lrpipe.sources.files import File
+from lrpipe.sources.sheets import sheet_as_csv
 
 SLAB_BYTES = 8 << 20
 HEAD_BYTES = 1 << 20
+SLICE_BYTES = 1 << 18
 TAIL_BYTES = 1 << 16  # a shorter end joins the slab before it, so that a final Total row is seen as final
 
 
@@ -73,7 +74,7 @@ class Text:
             head = stream.read(HEAD_BYTES)
         encoding = "utf-8" if packing == "xlsx" else _encoding(head, reading, file.shown)
         plain = not packing and encoding == "utf-8" and (b"\r" not in head.replace(b"\r\n", b"")[:-1])
-        start = len(codecs.BOM_UTF8) * (plain and head.startswith(codecs.BOM_UTF8))
+        start = len(codecs.BOM_UTF8) if plain and head.startswith(codecs.BOM_UTF8) else 0
         text = cls(file, packing, reading.sheet, encoding, plain, start)
         with text._utf8(0) as read:
             head = read(HEAD_BYTES)
@@ -97,7 +98,7 @@ class Text:
                 elif self.packing == "zip":
                     stream = self._member(zipfile.ZipFile(stream))
                 elif self.packing == "xlsx":
-                    stream = io.BytesIO(_sheet_as_csv(self.file, self.sheet))
+                    stream = io.BytesIO(sheet_as_csv(self.file, self.sheet))
                 yield stream
             except (OSError, EOFError, zlib.error, zipfile.BadZipFile, RuntimeError) as error:
                 if type(error) not in (OSError, gzip.BadGzipFile) and isinstance(error, OSError):
@@ -148,9 +149,8 @@ class Text:
         begin, size = self.start + offset, self.file.size
         starts = list(range(begin, max(size - TAIL_BYTES, begin + 1), SLAB_BYTES))
         cuts, inside, lines = [(begin, lines_before)], 0, lines_before
-        for start, (ends, quotes, first_ends) in zip(
-            starts, engine.map(functools.partial(self._count, quoting), starts)
-        ):
+        counts = engine.map(functools.partial(self._count, quoting), starts, 3 * SLAB_BYTES)
+        for start, (ends, quotes, first_ends) in zip(starts, counts):
             if start > begin and first_ends:
                 position, index = first_ends.get(inside) or first_ends[1 - inside]
                 inside ^= inside not in first_ends  # a stray quote, such as 5" for inches
@@ -166,31 +166,31 @@ class Text:
         """Line ends and quotes in one stretch, and its first line end after even and after odd quotes."""
         data = paths.read(self.file.url, start, min(start + SLAB_BYTES, self.file.size))
         if not quoting or b'"' not in data:
-            ends = sum(int(np.count_nonzero(found)) for _, found in _matches(np.frombuffer(data, np.uint8), 10))
+            ends = sum(counts_by_slice(data, 10))
             return ends, 0, {0: (data.index(b"\n"), 0)} if ends else {}
         places, odd, quotes = _line_ends(data)
         firsts = {parity: np.flatnonzero(odd == parity)[:1] for parity in (0, 1)}
-        return (
-            len(places),
-            quotes,
-            {p: (int(places[i[0]]), int(i[0])) for p, i in firsts.items() if len(i)},
-        )
+        return len(places), quotes, {p: (int(places[i[0]]), int(i[0])) for p, i in firsts.items() if len(i)}
 
 
-def _matches(array: Array, byte: int) -> Iterator[tuple[int, Array]]:
+def _matches(data: bytes, byte: int) -> Iterator[tuple[int, Array]]:
     """Going by slices keeps each comparison's result in the cache."""
-    return ((start, array[start : start + (1 << 18)] == byte) for start in range(0, len(array), 1 << 18))
+    array = np.frombuffer(data, np.uint8)
+    return ((start, array[start : start + SLICE_BYTES] == byte) for start in range(0, len(array), SLICE_BYTES))
 
 
-def positions(array: Array, byte: int) -> Array:
-    found = [np.flatnonzero(equal) + start for start, equal in _matches(array, byte)]
+def counts_by_slice(data: bytes, byte: int) -> list[int]:
+    return [int(np.count_nonzero(equal)) for _, equal in _matches(data, byte)]
+
+
+def positions(data: bytes, byte: int) -> Array:
+    found = [np.flatnonzero(equal) + start for start, equal in _matches(data, byte)]
     return np.concatenate(found) if found else np.empty(0, np.int64)
 
 
 def _line_ends(data: bytes) -> tuple[Array, Array, int]:
     """Where lines end, whether an odd number of quotes precedes each end, and the number of quotes."""
-    array = np.frombuffer(data, np.uint8)
-    ends, quotes = positions(array, 10), positions(array, 34)
+    ends, quotes = positions(data, 10), positions(data, 34)
     return ends, np.searchsorted(quotes, ends) % 2, len(quotes)
 
 
@@ -219,27 +219,3 @@ def _encoding(head: bytes, reading: Reading, shown: str) -> str:
     if best is None or "\0" in str(best):
         raise InputError(f"{shown} has zero bytes or is in no known encoding. If it is a text table, pass --encoding.")
     return codecs.lookup(best.encoding).name.replace("ascii", "utf-8")
-
-
-@functools.lru_cache(maxsize=1)
-def _sheet_as_csv(file: File, sheet: str | None) -> bytes:
-    """One sheet as text, a line per row, so that the rules for headers and totals apply to it too."""
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    with paths.open_reader(file.url) as stream:
-        if sum(member.file_size for member in zipfile.ZipFile(stream).infolist()) > limits.SPREADSHEET_BYTES:
-            raise InputError(f"{file.shown} unpacks to over {limits.SPREADSHEET_BYTES >> 20} MB. Save it as CSV.")
-        stream.seek(0)
-        try:
-            book = CalamineWorkbook.from_filelike(stream)
-            if sheet is not None and sheet not in book.sheet_names:
-                raise InputError(f"{file.shown} has no sheet {quoted(sheet)}. {suggestion(sheet, book.sheet_names)}")
-            rows = book.get_sheet_by_name(sheet or book.sheet_names[0], load_merged_cells=False).to_python(
-                skip_empty_area=False
-            )
-        except CalamineError as error:
-            raise InputError(f"{file.shown} is not a readable workbook ({error}). Save it again.") from None
-    out = io.StringIO()
-    writer = csv.writer(out, delimiter="\t", lineterminator="\n")
-    writer.writerows([repr(c).removesuffix(".0") if isinstance(c, float) else c for c in row] for row in rows)
-    return out.getvalue().encode()

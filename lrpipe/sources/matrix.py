@@ -18,7 +18,7 @@ from lrpipe.numerics.sampling import groups_of
 from lrpipe.runtime import limits, progress
 from lrpipe.runtime.engine import MB
 from lrpipe.runtime.errors import InputError, quoted
-from lrpipe.sources.source import Split
+from lrpipe.sources.parts import Split
 
 
 def row_spans(matrix: Any) -> list[tuple[int, int]]:

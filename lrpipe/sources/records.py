@@ -12,7 +12,7 @@ from lrpipe.numerics.jit import exact_kernel
 from lrpipe.runtime import limits
 from lrpipe.runtime.errors import InputError, counted
 from lrpipe.sources.header import Header, split_fields
-from lrpipe.sources.lines import Slab, positions, too_long
+from lrpipe.sources.lines import Slab, counts_by_slice, positions, too_long
 
 START, STOP, LINE, FIELDS, FILLED, STRAY = range(6)
 _TOTAL = re.compile(r"(grand |overall )?totals?:?", re.IGNORECASE)
@@ -84,10 +84,24 @@ def _text(data: bytes, record: Array) -> str:
     return data[record[START] : record[STOP]].decode(errors="replace").rstrip("\r\n")
 
 
+def balanced_lines(slab: Slab, header: Header) -> int:
+    """The lines of a slab that has no quotes, no huge line and just enough delimiters in all. Otherwise 0.
+
+    If none of them is short, none can be long, and `check_records` would find nothing.
+    """
+    if slab.last or header.columns < 2 or len(header.names) != header.columns or b'"' in slab.data:
+        return 0
+    ends = counts_by_slice(slab.data, 10)
+    delimiters = sum(counts_by_slice(slab.data, ord(header.delimiter)))
+    return (
+        sum(ends) if all(ends) and slab.data.endswith(b"\n") and delimiters == sum(ends) * (header.columns - 1) else 0
+    )
+
+
 def check_records(slab: Slab, header: Header, shown: str) -> Records:
     data = slab.data if slab.data.endswith(b"\n") else slab.data + b"\n"
     array = np.frombuffer(data, np.uint8)
-    ends = positions(array, 10)
+    ends = positions(data, 10)
     every = np.empty((len(ends) + 1, 6), np.int32)
     count = _scan(array, ends, ord(header.delimiter), every)
     if count < 0:

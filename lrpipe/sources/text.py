@@ -17,7 +17,7 @@ from lrpipe.runtime.settings import Reading
 from lrpipe.sources import numbers
 from lrpipe.sources.header import Header, find_header
 from lrpipe.sources.lines import SLAB_BYTES, Slab, Span, Text, undecodable
-from lrpipe.sources.records import Records, check_records
+from lrpipe.sources.records import Records, balanced_lines, check_records
 from lrpipe.sources.table import Piece, Raw, tidy_names
 
 Parse = Callable[[Slab, Mapping[int, bool]], Raw]
@@ -83,38 +83,40 @@ class DelimitedParser:
     marker: str  # the file's usual word for a missing number
 
     def __call__(self, slab: Slab, columns: Mapping[int, bool]) -> Raw:
-        shown = self.shown
-        records = check_records(slab, self.header, shown)
-        if records.total_line:
-            progress.note(f"{shown}, line {records.total_line}: skipped a final Total row.")
+        return self._unchecked(slab, columns) or self._checked(slab, columns)
+
+    def _unchecked(self, slab: Slab, columns: Mapping[int, bool]) -> Raw | None:
+        """The usual case, without looking at each record. A short row would leave a gap in the last column."""
+        if not (lines := balanced_lines(slab, self.header)):
+            return None
+        width, records = self.header.columns, functools.cache(lambda: check_records(slab, self.header, self.shown))
         try:
-            frame = self.frame(records, {i: number and self.direct for i, number in columns.items()})
-        except InputError:  # read it all as text, where each cell can be mended or reported
-            frame = self.frame(records, dict.fromkeys(columns, False))
+            frame = self._frame(slab.data, lines, width, {width - 1: False, **columns})
+        except pl.exceptions.PolarsError:
+            return None
+        if frame[str(width - 1)].null_count() and records().regular is not slab.data:
+            return None
 
         def place(row: int) -> str:
-            return f"{shown}, line {records.line(row)}"
+            return f"{self.shown}, line {slab.lines_before + row + 1}"
+
+        return Raw(lines, {i: frame[str(i)] for i in columns}, place, lambda row: records().text(row))
+
+    def _checked(self, slab: Slab, columns: Mapping[int, bool]) -> Raw:
+        records = check_records(slab, self.header, self.shown)
+        if records.total_line:
+            progress.note(f"{self.shown}, line {records.total_line}: skipped a final Total row.")
+        frame = self.frame(records, columns)
+
+        def place(row: int) -> str:
+            return f"{self.shown}, line {records.line(row)}"
 
         bad = {row: BadRow(place(row), reason, records.text(row)) for row, reason in records.problems.items()}
         return Raw(len(records.table), {i: frame[str(i)] for i in columns}, place, records.text, bad)
 
     def frame(self, records: Records, columns: Mapping[int, bool]) -> pl.DataFrame:
-        schema = {str(i): pl.Float64 if columns.get(i) else pl.String for i in range(records.width)}
-        if not len(records.table) or not columns:
-            return pl.DataFrame(schema=schema)
-        marked = self.marker[:1].encode() in records.regular  # looking out for it slows the parser by a tenth
         try:
-            frame = pl.read_csv(
-                records.regular,
-                has_header=False,
-                separator=self.header.delimiter,
-                schema=schema,
-                columns=sorted(columns),
-                null_values={str(i): self.marker for i, number in columns.items() if number and marked} or None,
-            )
-            if len(frame) == len(records.table):
-                return frame
-            reason = "its quotes do not pair up"
+            return self._frame(records.regular, len(records.table), records.width, columns)
         except pl.exceptions.PolarsError as error:
             reason = printable(str(error).split("\n")[0][:120])
         try:
@@ -123,6 +125,31 @@ class DelimitedParser:
             line = records.slab.lines_before + records.slab.data.count(b"\n", 0, error.start) + 1
             raise undecodable(f"{self.shown}, line {line},", "utf-8") from None
         raise InputError(f"{self.shown}, from line {records.line(0)}: {reason}. Save it again as CSV.")
+
+    def _frame(self, data: bytes, rows: int, width: int, columns: Mapping[int, bool]) -> pl.DataFrame:
+        """Numbers as numbers if they all parse. Otherwise all is text, where each cell can be mended or reported."""
+        numeric = [str(i) for i, number in columns.items() if number and self.direct]
+        schema = dict.fromkeys(map(str, range(width)), pl.String) | dict.fromkeys(numeric, pl.Float64)
+        if not rows or not columns:
+            return pl.DataFrame(schema=schema)
+        marked = numeric and self.marker[0].encode() in data  # looking out for the marker slows the parser by a tenth
+        options: dict[str, Any] = {"null_values": dict.fromkeys(numeric, self.marker)} if marked else {}
+        try:
+            frame = pl.read_csv(
+                data,
+                has_header=False,
+                separator=self.header.delimiter,
+                schema=schema,
+                columns=sorted(columns),
+                **options,
+            )
+            if len(frame) != rows:
+                raise pl.exceptions.ComputeError("its quotes do not pair up")
+        except pl.exceptions.PolarsError:
+            if not numeric:
+                raise
+            return self._frame(data, rows, width, dict.fromkeys(columns, False))
+        return frame
 
 
 class DelimitedTable(_TextTable):
@@ -136,17 +163,17 @@ class DelimitedTable(_TextTable):
             self.notes.append(f"{self.shown}: skipped {counted(self._header.skipped, 'line')} above the header.")
 
     @functools.cached_property
-    def _frame(self) -> pl.DataFrame:
+    def _sampled(self) -> pl.DataFrame:
         records = check_records(self._head, self._header, self.shown)
         parser = DelimitedParser(self.shown, self._header, False, "")
         return parser.frame(records, dict.fromkeys(range(len(self.names)), False))
 
     def sample(self, rows: int) -> list[pl.Series | None]:
-        return list(self._frame.head(rows).get_columns()[: len(self.names)])
+        return list(self._sampled.head(rows).get_columns()[: len(self.names)])
 
     @functools.cached_property
     def _cells(self) -> pl.Series:
-        return pl.concat(self._frame.head(20 + 50_000 // len(self.names)).get_columns())
+        return pl.concat(self._sampled.head(20 + 50_000 // len(self.names)).get_columns())
 
     def decimal(self) -> str | None:
         if self._text.packing == "xlsx":

@@ -109,7 +109,7 @@ def _dominated(problem: Problem, numbers: list[Variable], sample: Block, setting
         below, above = problem.moments.low[j] < low, problem.moments.high[j] > high
         if high > low and share > 0.9 and (below or above):
             few = max(len(values) - len(bulk), 1) / len(values)
-            rule = f"{low:.6g} < " * bool(below) + _written(variable.name) + f" < {high:.6g}" * bool(above)
+            rule = (f"{low:.6g} < " if below else "") + _written(variable.name) + (f" < {high:.6g}" if above else "")
             rule = f"({settings.where}) and {rule}" if settings.where else rule
             effect = "dominate the fit" if variable is numbers[-1] else "flatten its slope"
             findings.append(

@@ -13,9 +13,10 @@ from lrpipe.model.encoder import Tally
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import Scores
 from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.block import Block, task_bytes_of
+from lrpipe.numerics.block import Block
 from lrpipe.numerics.linear import Linear
 from lrpipe.numerics.moments import Moments
+from lrpipe.numerics.part import task_bytes_of
 from lrpipe.numerics.sampling import TEST
 from lrpipe.runtime import progress
 from lrpipe.runtime.engine import Engine
@@ -23,7 +24,8 @@ from lrpipe.runtime.errors import InputError
 from lrpipe.runtime.settings import Reading
 from lrpipe.solvers.passes import Rows
 from lrpipe.sources.dataset import all_parts
-from lrpipe.sources.source import Source, SourcePart
+from lrpipe.sources.parts import SourcePart
+from lrpipe.sources.source import Source
 from lrpipe.stages.pool import Pool, Totals
 
 
@@ -40,7 +42,7 @@ class Errors:
 
     @classmethod
     def of(cls, linear: Linear, block: Block, weights: Array) -> "Errors":
-        residuals = linear.predict(block) - block.target
+        residuals = linear.residuals(block)
         target, weight = block.target - linear.basis.shift[-1:], float(weights.sum())
         mean = float(weights @ target / weight)
         sums = (weights @ residuals**2, weights @ np.abs(residuals), mean, weights @ (target - mean) ** 2)

@@ -10,11 +10,11 @@ from lrpipe.runtime.errors import InputError
 from lrpipe.runtime.settings import SHAPES_ROWS
 from lrpipe.sources.dataset import design_for, parts_by_origin
 from lrpipe.sources.files import File
-from lrpipe.sources.source import Split
+from lrpipe.sources.parts import Split
 from lrpipe.stages.budget import plan_memory
 from lrpipe.stages.discover import Arrival
+from lrpipe.stages.ingest import Shuffle, store_drops
 from lrpipe.stages.output import write_bad_rows
-from lrpipe.stages.shuffle import Shuffle, store_drops
 from lrpipe.stages.update import Update, digest
 from lrpipe.store.drop import Contents
 from lrpipe.store.manifest import Drop

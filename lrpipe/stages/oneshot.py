@@ -20,10 +20,10 @@ from lrpipe.runtime.engine import Engine
 from lrpipe.runtime.errors import InputError
 from lrpipe.runtime.settings import Settings
 from lrpipe.sources.dataset import all_opened, design_for, parts_by_origin
-from lrpipe.sources.source import EncodedPart, Split
+from lrpipe.sources.parts import EncodedPart, Split
 from lrpipe.stages.budget import check_disk, moment_limit, plan_memory
+from lrpipe.stages.ingest import Shuffle, store_drops, stored_bytes
 from lrpipe.stages.pool import TRAINING, Pool
-from lrpipe.stages.shuffle import Shuffle, store_drops, stored_bytes
 from lrpipe.stages.summary import summarise
 from lrpipe.stages.train import Training, train
 from lrpipe.store.drop import StoredDrop

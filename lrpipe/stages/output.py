@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from lrpipe.model.batch import BadRow
 from lrpipe.model.encoder import BAD, Tally
-from lrpipe.numerics.block import task_bytes_of
+from lrpipe.numerics.part import task_bytes_of
 from lrpipe.runtime import paths, progress
 from lrpipe.runtime.engine import Engine
 from lrpipe.runtime.errors import InputError, counted
 from lrpipe.runtime.settings import Reading
 from lrpipe.sources.files import File
-from lrpipe.sources.source import SourcePart
+from lrpipe.sources.parts import SourcePart
 from lrpipe.stages.predict import Predicting, Remarks
 
 _SEPARATORS = {"csv": ",", "tsv": "\t"}
@@ -44,7 +44,8 @@ def _csv(frame: pl.DataFrame, separator: str, header: bool) -> bytes:
     frame = pl.DataFrame([_inert(column) if column.dtype == pl.String else column for column in frame])
     frame.columns = _inert(pl.Series(frame.columns)).to_list()
     # Alone on its line, a missing prediction would look like a blank line, which readers skip.
-    return frame.write_csv(separator=separator, include_header=header, null_value='""' * (frame.width == 1)).encode()
+    missing = '""' if frame.width == 1 else ""
+    return frame.write_csv(separator=separator, include_header=header, null_value=missing).encode()
 
 
 def write_bad_rows(tally: Tally, url: str) -> None:

@@ -18,7 +18,8 @@ from lrpipe.runtime.engine import Engine
 from lrpipe.runtime.errors import InputError, counted, listed, quoted
 from lrpipe.runtime.settings import Reading
 from lrpipe.sources.dataset import all_parts
-from lrpipe.sources.source import Source, SourcePart
+from lrpipe.sources.parts import SourcePart
+from lrpipe.sources.source import Source
 
 FAR = 0.5  # a value is far outside the training range if it passes an end by this share of the range
 

@@ -1,40 +1,29 @@
-"""Stores one drop in a uniformly random order, out of core.
+"""Puts the rows of one drop in a uniformly random order, out of core.
 
 The first pass cuts the rows into runs and permutes each in memory. The second fills each pile of
 chunks with a hypergeometric draw from every run and permutes that. Every order is equally likely.
 """
 
-import contextlib
-import functools
 import itertools
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import msgspec
 import numpy as np
 
 from lrpipe.model.encoder import Tally
 from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.block import Block, Layout, task_bytes_of
+from lrpipe.numerics.block import Block, Layout
 from lrpipe.numerics.labels import Labels
 from lrpipe.numerics.moments import Moments
 from lrpipe.numerics.sampling import GROUPS, deal, permutation, places_by_group
-from lrpipe.runtime import limits, paths, progress
-from lrpipe.runtime.engine import Engine, Serial
-from lrpipe.runtime.errors import InputError
-from lrpipe.solvers.passes import merge_groups, summarise_blocks
-from lrpipe.sources.source import EncodedPart
-from lrpipe.stages.budget import check_disk
+from lrpipe.runtime import paths
+from lrpipe.solvers.passes import summarise_blocks
+from lrpipe.sources.parts import EncodedPart
 from lrpipe.stages.profile import Profile
-from lrpipe.store.chunks import CHUNK_BYTES
 from lrpipe.store.drop import Contents, StoredDrop
 
 RUN_BYTES = 20 << 20
 PILE_CHUNKS = 7
-OWN_TASK_BYTES = 200 << 20  # a smaller drop is stored by one task
-
-Stored = tuple[Contents, Tally]
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +63,7 @@ def _permuted(held: list[tuple[Block, Array]], random: np.random.Generator) -> R
     return Run(np.bincount(groups, minlength=GROUPS), dtype, out.labels, out)
 
 
-def _first_pass(names: list[str], scratch: str, room: int, part: EncodedPart) -> tuple[list[Run], Tally, Profile]:
+def first_pass(names: list[str], scratch: str, room: int, part: EncodedPart) -> tuple[list[Run], Tally, Profile]:
     """Runs stay in memory while they fit `room`."""
     tally, profile = Tally(), Profile.of(names)
     random = np.random.default_rng([part.salt, part.first_row])
@@ -110,7 +99,7 @@ class Pile:
     counts: Array  # likewise, how many rows it takes
 
 
-def _piles(runs: Sequence[Run], contents: Contents, salt: int) -> list[Pile]:
+def deal_piles(runs: Sequence[Run], contents: Contents, salt: int) -> list[Pile]:
     step = PILE_CHUNKS * contents.chunk_rows
     edges = np.append(np.arange(0, contents.rows, step), contents.rows)
     sizes, bounds = np.array([run.groups for run in runs]), np.cumsum([0, *contents.groups])
@@ -121,7 +110,7 @@ def _piles(runs: Sequence[Run], contents: Contents, salt: int) -> list[Pile]:
     return [Pile(i * PILE_CHUNKS, *draw) for i, draw in enumerate(zip(starts, counts))]
 
 
-def _second_pass(
+def second_pass(
     drop: StoredDrop, runs: Sequence[Run], labels: Labels, salt: int, limit: int, pile: Pile
 ) -> list[Moments]:
     """Write one pile, and return the moments of each group in it."""
@@ -138,79 +127,3 @@ def _second_pass(
     drop.values.write(pile.first_chunk, out.values)
     drop.codes.write(pile.first_chunk, out.codes)
     return [summarise_blocks(layout, limit, [out.slice(a, b)]) for a, b in itertools.pairwise(bounds)]
-
-
-def stored_bytes(layout: Layout, parts: Sequence[EncodedPart]) -> int:
-    """An estimate, in float64 unless the file is known to hold float32."""
-    return sum(part.rows * ((4 if part.single else 8) * layout.width + 4 * layout.code_width) for part in parts)
-
-
-@dataclass(frozen=True)
-class Shuffle:
-    """The job of storing one drop at `url`."""
-
-    name: str
-    url: str
-    scratch: str
-    layout: Layout
-    parts: Sequence[EncodedPart]
-    limit: int
-    profiled: Sequence[str] = ()  # the columns whose magnitudes to keep
-    durable: bool = True
-
-    @property
-    def size(self) -> int:
-        return stored_bytes(self.layout, self.parts)
-
-    @property
-    def task_bytes(self) -> int:
-        return task_bytes_of(self.parts) + min(2 * RUN_BYTES, 2 * self.size)
-
-    def run(self, engine: Engine) -> Stored | InputError:
-        try:
-            return self._store(engine)
-        except InputError as error:
-            paths.remove(self.url)
-            return error.with_traceback(None)
-        finally:
-            paths.remove(self.scratch)
-
-    def _store(self, engine: Engine) -> Stored:
-        layout, room = self.layout, engine.room(self.task_bytes) // max(len(self.parts), 1)
-        first_pass = functools.partial(_first_pass, list(self.profiled), self.scratch, room)
-        passed = engine.map(first_pass, self.parts, self.task_bytes)
-        runs = [run for found, _, _ in passed for run in found]
-        tally = Tally.sum(each for _, each, _ in passed)
-        groups = sum((run.groups for run in runs), np.zeros(GROUPS, int))
-        if (rows := int(groups.sum())) > limits.FILE_ROWS:
-            raise InputError(f"{self.name} has over {limits.FILE_ROWS:,} rows, the limit for one file. Split it.")
-        dtype = max((run.dtype for run in runs), default="float32")
-        chunks = -(-rows * (layout.width * np.dtype(dtype).itemsize + 4 * layout.code_width) // CHUNK_BYTES)
-        contents = Contents(groups.tolist(), dtype, -(-rows // chunks) if rows else 1)
-        contents = msgspec.structs.replace(contents, dropped=dict(tally.dropped), missing=dict(tally.missing))
-        drop = StoredDrop(self.url, self.name, layout, contents, self.durable)
-        labels = Labels.union([run.labels for run in runs] or [Block.empty(layout).labels])
-        moments = [summarise_blocks(layout, self.limit, [])] * GROUPS
-        if runs:
-            salt = self.parts[0].salt
-            write = functools.partial(_second_pass, drop, runs, labels, salt, self.limit)
-            merge = functools.partial(merge_groups, self.limit)
-            piles = _piles(runs, contents, salt)
-            with paths.flushing(self.url) if self.durable and len(piles) > 1 else contextlib.nullcontext():
-                moments = engine.reduce(write, piles, merge, self.task_bytes)
-        drop.seal(labels, moments, Profile.magnitudes([profile for _, _, profile in passed]))
-        return contents, tally
-
-
-def store_drops(jobs: Sequence[Shuffle], folder: str, engine: Engine) -> list[Stored | InputError]:
-    """Small drops are stored side by side; a large one has the engine to itself. The bytes are the same."""
-    sizes = [job.size for job in jobs]
-    check_disk(sum(sizes) + max(sizes, default=0), folder)  # the largest also needs scratch space
-    small = {i: job for i, job in enumerate(jobs) if job.size <= OWN_TASK_BYTES}
-    done = {}
-    with progress.activity("Ingest and shuffle", sum(part.rows for job in jobs for part in job.parts)):
-        if len(small) > 1:
-            each = max(job.task_bytes for job in small.values())
-            serial = Serial(max(RUN_BYTES, engine.room(each) // engine.in_flight(each)))
-            done = dict(zip(small, engine.map(operator.methodcaller("run", serial), list(small.values()), each)))
-        return [done.get(i) or job.run(engine) for i, job in enumerate(jobs)]

@@ -12,10 +12,11 @@ from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.block import Block, Layout
 from lrpipe.numerics.labels import Labels
 from lrpipe.numerics.moments import Moments
+from lrpipe.numerics.part import bundled
 from lrpipe.runtime import paths, progress
 from lrpipe.runtime.engine import Engine
-from lrpipe.solvers.passes import Rows, bundled, merge_groups, summarise_blocks
-from lrpipe.sources.source import EncodedPart
+from lrpipe.solvers.passes import Rows, merge_groups, summarise_blocks
+from lrpipe.sources.parts import EncodedPart
 from lrpipe.stages.pool import SAMPLE_CELLS, SAMPLE_ROWS, TRAINING
 from lrpipe.stages.train import Training
 from lrpipe.store.spool import Spooled, with_shared_codes

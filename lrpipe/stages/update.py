@@ -150,6 +150,8 @@ def updating(location: str, data: Sequence[str] | None, options: Mapping[str, An
     If the input turns out to be bad, the workspace is left as it was.
     """
     workspace = Workspace(location)
+    if "scratch" in given_options(options):  # from a config file that `fit` shares
+        progress.note(f"Only `lrpipe fit` uses --scratch. Temporary files go in {workspace.shown}.")
     if data is not None and not workspace.exists():
         settings_for(None, options)
     with workspace.writing(create=data is not None):
@@ -171,7 +173,10 @@ def updating(location: str, data: Sequence[str] | None, options: Mapping[str, An
                 engine.check_visible([workspace.url], "--workspace")
                 yield update
             except InputError:
-                workspace.sweep(update.before, keep_finished=not before.versions) if found else workspace.delete()
+                if found:
+                    workspace.sweep(update.before, keep_finished=not before.versions)
+                else:
+                    workspace.delete()
                 raise
             except (OSError, LrpipeError):
                 with contextlib.suppress(Exception):  # the storage may still be away

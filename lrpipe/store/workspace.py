@@ -74,8 +74,10 @@ class Workspace:
     @contextlib.contextmanager
     def writing(self, create: bool = False) -> Iterator[None]:
         """Be the one writer. On local disk others wait; on S3 they work too, and all but one fail to commit."""
-        if not self.exists():
-            self._check_vacant() if create else self.read()
+        if create and not self.exists():
+            self._check_vacant()
+        elif not self.exists():
+            self.read()  # which says what to do
         if paths.is_remote(self.url):
             yield
             return

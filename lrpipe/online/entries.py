@@ -1,0 +1,65 @@
+"""From typed batches to the values and slots that the online kernel takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from lrpipe.model.batch import BadRow, Batch, Levels
+from lrpipe.model.design import needs_of
+from lrpipe.model.encoder import Encoder
+from lrpipe.numerics.arrays import Array
+from lrpipe.online.learner import Learner
+from lrpipe.runtime import limits
+from lrpipe.runtime.errors import quoted
+from lrpipe.sources.cells import Converter
+from lrpipe.sources.table import Raw
+
+Feature = tuple[str, Array | None, Levels | None]  # a number, a category, or a category times a number
+
+
+def _features(learner: Learner, batch: Batch) -> tuple[list[Feature], Array]:
+    """The features of a batch, and its target."""
+    if learner.design is None:
+        target = str(learner.settings.target)
+        found = [(n, batch.numbers.get(n), batch.texts.get(n)) for n in learner.kinds if n != target]
+        return [each for each in found if each[1] is not None or each[2]], batch.numbers[target]
+    design, encoder = learner.design, Encoder(learner.design, batch)
+    block = encoder.block
+    features: list[Feature] = [(v.name, block.values[:, j], None) for j, v in enumerate(design.numbers)]
+    for f, (factor, scale) in enumerate(zip(design.factors, block.layout.scales)):
+        levels = Levels(block.codes[:, f], block.labels.lists[f])
+        features.append((factor.name, block.values[:, scale] if scale >= 0 else None, levels))
+    return features, np.where(encoder.filtered(), np.nan, block.target)
+
+
+def entries_of(learner: Learner, batch: Batch) -> tuple[Array, Array]:
+    """Values and slots for the kernel. Bad rows, with any found here, are neither learned nor used."""
+    features, target = _features(learner, batch)
+    ones = np.ones(batch.rows)
+    values = np.column_stack([*(ones if column is None else column for _, column, _ in features), target * ones])
+    names = [*(name for name, _, _ in features), learner.settings.target]
+    for row, j in np.argwhere(np.abs(values) > limits.MAGNITUDE):
+        reason = f"column {quoted(names[j])}: {values[row, j]:g} is beyond ±{limits.MAGNITUDE:g}"
+        batch.bad.setdefault(int(row), BadRow(batch.place(int(row)), reason, ""))
+    values[list(batch.bad)] = np.nan
+    slots, learned = np.empty((batch.rows, len(features)), np.int64), ~np.isnan(values[:, -1])
+    for j, (name, _, levels) in enumerate(features):
+        if levels is None:
+            slots[:, j] = learner.slot((name, None), bool(learned.any()))
+        else:
+            wanted = np.bincount(levels.codes[learned], minlength=len(levels.labels)) > 0
+            found = [learner.slot((name, label), create) for label, create in zip(levels.labels, wanted.tolist())]
+            slots[:, j] = np.take(found, levels.codes)
+    return values, slots
+
+
+def encode_example(learner: Learner, x: Mapping[Any, Any], y: float) -> tuple[Array, Array]:
+    """One example through a trained model's expressions. `y` is the untransformed target."""
+    assert learner.design is not None
+    example = dict(x) | {name: y for name, _ in learner.design.target.expr.needs()[:1]}
+    needs = needs_of(learner.design.variables)
+    columns = {i: pl.Series([example.get(name)]) for i, (name, _) in enumerate(needs)}
+    converter = Converter({need: i for i, need in enumerate(needs)}, learner.settings)
+    return entries_of(learner, converter.convert(Raw(1, columns, lambda _: "The example")))
