@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
-import charset_normalizer
 import numpy as np
 import pyarrow as pa
 
@@ -205,6 +204,8 @@ def _record_end(data: bytes, quoting: bool) -> int:
 
 
 def _encoding(head: bytes, reading: Reading, shown: str) -> str:
+    import charset_normalizer
+
     if reading.encoding:
         try:
             return codecs.lookup(reading.encoding).name.removesuffix("-sig")

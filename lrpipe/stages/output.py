@@ -112,7 +112,8 @@ def _join_parquet(out: IO[bytes], shares: Iterable[Share], types: pl.DataFrame) 
     others = [name for name, dtype in types.schema.items() if dtype != pl.Float64]
     # Predictions neither repeat nor compress, so only the kept columns are worth the effort.
     compression = dict.fromkeys(types.columns, "none") | dict.fromkeys(others, "snappy")
-    options = {"use_dictionary": others, "write_statistics": others, "compression": compression}
+    options: dict[str, Any] = {"use_dictionary": others, "write_statistics": others, "compression": compression}
+    options |= {"write_batch_size": 1 << 16, "max_rows_per_page": 1 << 17}  # small pages take half as long again
     with pq.ParquetWriter(out, types.to_arrow().schema, **options) as writer:
         for file in _opened(shares):
             for frame in map(pl.DataFrame, pa.ipc.open_stream(file)):
