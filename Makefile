@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint test-installs test-crashes bench constraints
+.PHONY: install demo test lint test-installs test-crashes bench bench-threads constraints
 
 install: $(VENV)/.installed
 
@@ -30,6 +30,10 @@ test-crashes: $(VENV)/.dev
 bench: $(VENV)/.dev .venv-peers/.installed
 	$(BIN)/python -m compileall -q lrpipe flows benchmarks
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/run.py $(JOBS)
+
+bench-threads: install
+	$(BIN)/python -m compileall -q lrpipe flows benchmarks
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/scaling.py $(or $(LRPIPE_BENCH_FOLDER),benchmarks)
 
 constraints: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet uv

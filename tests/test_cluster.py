@@ -109,6 +109,14 @@ def test_a_cluster_on_s3_gives_the_bits_of_local_threads(store, cluster, solver)
     assert admin.verify(Workspace(workspace))["rows"] == 605_000
 
 
+def test_a_failed_prediction_leaves_no_upload_behind(store):
+    with pytest.raises(lrpipe.InputError, match="line 601"):
+        bad = write(table().assign(a=[*[1] * 599, "x"]), "bad.csv")
+        lrpipe.fit(table(), target="y").predict_to(bad, "s3://bucket/failed.csv")
+    assert not store.fs.list_multipart_uploads("bucket")
+    assert not store.fs.glob("bucket/*failed*")
+
+
 def test_the_command_uses_the_cluster_and_stores_no_secret(store, cluster):
     store.fs.pipe("bucket/text/a.csv", table().to_csv(index=False).encode())
     arguments = ["s3://bucket/text/*.csv", "--workspace", "s3://bucket/ws-text", "--target", "y", "--solver", "sgd"]

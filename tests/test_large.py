@@ -5,6 +5,7 @@ import os
 import threading
 from pathlib import Path
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
@@ -51,6 +52,21 @@ def test_arrays_give_the_same_fit_however_they_lie_in_memory(lay_out):
     np.testing.assert_allclose(model.predict(lay_out(X)), truth[0] + X @ truth[1:], atol=1e-8)
 
 
+def test_a_dask_array_that_misstates_its_shape_is_refused():
+    X = np.random.default_rng(0).random((ROWS, 4))
+    narrow = da.from_array(X).map_blocks(lambda rows: rows[:, :3], dtype="f8")
+    model = lrpipe.LinearRegression().fit(X, X[:, 0])
+    with pytest.raises(lrpipe.InputError, match="should have 4 columns"):
+        model.predict(narrow).compute()
+    with pytest.raises(lrpipe.InputError, match="should have 4 columns"):
+        model.fit(narrow, X[:, 0])
+
+
+def test_a_stray_carriage_return_in_a_row_that_needs_mending():
+    Path("a.csv").write_bytes(b"x,g,y\n" + b"1,a,2\n2,b,5\n3,a,6\n" * 10 + b'4,5" \rb,7\n5,b,1\n')
+    assert lrpipe.fit("a.csv", target="y", features="x", encoding="utf-8", bad_rows="skip").fitted.rows >= 31
+
+
 @pytest.fixture
 def mixed():
     frame, random = table(ROWS), np.random.default_rng(1)
@@ -70,6 +86,18 @@ def test_columns_of_mixed_types_fit_as_in_statsmodels(mixed, solver):
     truth = smf.wls(formula, used.astype({"a": "f8"}), weights=used.w).fit()
     assert sorted(model.coefficients.values()) == pytest.approx(sorted(truth.params), rel=1e-7)
     np.testing.assert_allclose(model.predict(used), truth.fittedvalues, atol=1e-7)
+
+
+def test_ranges_and_gaps_are_found_in_every_tile(mixed):
+    mixed.loc[:999, "a"] = np.nan
+    mixed.loc[ROWS - 1, "b"] = -5000
+    model = lrpipe.fit(mixed, target="y", features="a,b,count").fitted
+    numbers = mixed[["a", "b", "count", "y"]].astype("f8")
+    assert (model.predictor.low, model.predictor.high) == (list(numbers.min()), list(numbers.max()))
+    assert model.missing == {"a": mixed.a.isna().sum()}
+    mixed.loc[ROWS - 2, "a"] = -np.inf
+    with pytest.raises(lrpipe.InputError, match=f'row {ROWS - 1}, column "a": -inf'):
+        lrpipe.fit(mixed, target="y")
 
 
 def test_a_prediction_does_not_depend_on_the_rows_around_it(mixed):

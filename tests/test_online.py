@@ -30,7 +30,7 @@ def rms(errors):
 def stream(content, learner=None, pieces=1):
     feed, lines = Stream(learner or Learner(make_settings({"target": "y"}))).feed, content.encode().splitlines(True)
     step = -(-len(lines) // pieces)
-    output = b"".join(feed(b"".join(lines[i : i + step])) for i in range(0, len(lines), step))
+    output = b"".join(part for i in range(0, len(lines), step) for part in feed(b"".join(lines[i : i + step])))
     return [float(line or "nan") for line in output.decode().splitlines()]
 
 
@@ -149,3 +149,12 @@ def test_a_trained_models_filter_decides_what_is_learned():
     before, frame = learner.rows, table(seed=1)
     assert not np.isnan(stream(frame.to_csv(index=False), learner)).any()
     assert learner.rows - before == (frame.g != "east").sum()
+
+
+@pytest.mark.parametrize("rows", ['x,y\n1,900\n2,"1,352"\n3,"2,704"\n', "x;y\n1;900\n2;1.352\n3;2.704\n"])
+def test_an_ambiguous_number_stops_the_stream_and_keeps_what_was_learned(rows):
+    stopped = cli("online", "state.json", "--target", "y", stdin=rows, status=2)
+    assert "line 3" in stopped.stderr and "--decimal" in stopped.stderr
+    assert lrpipe.load("state.json").fitted.rows == len(stopped.stdout.splitlines()) == 1
+    cli("online", "state.json", "--decimal", "," if ";" in rows else ".", stdin=rows)
+    assert lrpipe.load("state.json").fitted.rows == 4

@@ -108,7 +108,8 @@ def export(model: str) -> None:
 
 @click.command(epilog=example("tail -n +1 -F trips.csv | lrpipe online state.json --target tip"))
 @click.argument("state")
-@settings_options(("target", "features", "exclude", "categorical", "names", "delimiter", "decimal", "na_values"))
+@settings_options(("target", "features", "exclude", "categorical"))
+@settings_options(("names", "delimiter", "decimal", "date_order", "na_values"))
 @click.option("--from", "start", metavar="MODEL", help="Start a new state from a trained model.")
 @click.option("--half-life", metavar="ROWS", help="Rows after which one counts half. Default: 1,500 or more.")
 @click.option("--save-every", type=click.FloatRange(0), default=10.0, metavar="SECONDS", help="Default: 10.")

@@ -139,10 +139,11 @@ class Encoder:
             row, j = found
             value = float(self.block.column(j)[row])
             problem = f"is beyond ±{limits.MAGNITUDE:g}" if abs(value) > limits.MAGNITUDE else "is a negative weight"
-            raise InputError(
-                f"{self._batch.place(row)}, column {quoted(self._named[j].name)}: {value:g} {problem}. "
-                "Fix it, or leave such rows out with --where."
+            remedy = (
+                f"pass --na-values={value:g}" if np.isinf(value) else "in training leave such rows out with --where"
             )
+            place = f"{self._batch.place(row)}, column {quoted(self._named[j].name)}"
+            raise InputError(f"{place}: {value:g} {problem}. Fix it, or {remedy}.")
 
 
 def _cross(a: Levels, b: Levels) -> Levels:

@@ -10,7 +10,7 @@ import numpy as np
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.labels import Labels
 from lrpipe.numerics.panels import Columns, Panels, column_of, extremes_of, joined, located, taken
-from lrpipe.numerics.tiles import scatter_columns, scatter_rows
+from lrpipe.numerics.tiles import scatter_columns, scatter_rows, widen_extremes
 from lrpipe.runtime import limits
 
 BLOCK_CELLS = 2_800_000
@@ -92,7 +92,11 @@ class Block:
     @functools.cached_property
     def extremes(self) -> Array:
         """Rows: each column's minimum, maximum and count of missing values."""
-        return extremes_of(self.panels)
+        if len(self.panels) == 1:
+            return extremes_of(self.values)
+        found = np.repeat([[np.inf], [-np.inf], [0]], len((columns := self.columns).places), axis=1)
+        widen_extremes(columns, found)  # one call, since many threads would queue for the GIL between NumPy's
+        return found
 
     def first_out_of_range(self, among: Array | bool = True) -> tuple[int, int] | None:
         """The row and column of a value past the limit on magnitude, or of a negative weight."""

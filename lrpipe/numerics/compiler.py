@@ -11,7 +11,7 @@ from numba.core import caching, cgutils, event
 from numba.core.runtime.nrt import rtsys
 from numba.extending import lower_builtin, register_jitable, type_callable
 
-from lrpipe.numerics.jit import float32_at, float64_at, helpers, prefetch
+from lrpipe.numerics.jit import float32_at, float64_at, helpers, lesser, prefetch
 from lrpipe.runtime import progress
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -51,14 +51,21 @@ def _lower_prefetch(context: Any, builder: Any, signature: Any, arguments: Any) 
     builder.call(function, [builder.inttoptr(arguments[0], cgutils.voidptr_t), *to_write_in_every_data_cache])
 
 
+def _lower_lesser(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    double = ir.DoubleType()
+    function = builder.module.declare_intrinsic("llvm.minnum", [double], ir.FunctionType(double, [double, double]))
+    return builder.call(function, arguments, fastmath=("nnan", "nsz"))
+
+
 def _define(function: Callable[..., Any], result: Any, lower: Callable[..., Any]) -> None:
-    """Have kernels emit `lower`'s instructions where they call a function of integers."""
-    type_callable(function)(lambda context: lambda address, offset=None: result)
-    lower_builtin(function, numba.types.VarArg(numba.types.Integer))(lower)
+    """Have kernels emit `lower`'s instructions where they call a function of one or two numbers."""
+    type_callable(function)(lambda context: lambda first, second=None: result)
+    lower_builtin(function, numba.types.VarArg(numba.types.Number))(lower)
 
 
 _define(float32_at, numba.float64, _loader(numba.float32))
 _define(float64_at, numba.float64, _loader(numba.float64))
+_define(lesser, numba.float64, _lower_lesser)
 _define(prefetch, numba.void, _lower_prefetch)
 
 

@@ -59,7 +59,7 @@ def helper(function: F) -> F:
 
 
 def float32_at(address: int, offset: int) -> float:
-    """The number at an address. This and the next two are for kernels, and `compiler` has their compiled forms."""
+    """The number at an address. `compiler` has the compiled forms of this and the functions below."""
     return ctypes.c_float.from_address(int(address + offset)).value
 
 
@@ -69,3 +69,8 @@ def float64_at(address: int, offset: int) -> float:
 
 def prefetch(address: int) -> None:
     """Start to bring this address into the cache. It need not be valid."""
+
+
+def lesser(a: float, b: float) -> float:
+    """`min` of numbers that are not NaN. Knowing that lets the compiler vectorise a running minimum."""
+    return min(a, b)

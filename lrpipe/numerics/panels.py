@@ -44,6 +44,9 @@ def column_of(panels: Panels, column: int) -> Array:
 
 
 def taken(panel: Array, rows: Array) -> Array:
+    if panel.shape[1] == 1:  # `take` would hand the GIL over even for a few rows
+        picked: Array = panel[:, 0][rows]
+        return picked[:, None]
     return panel.T.take(rows, axis=1).T if panel.flags.f_contiguous else panel.take(rows, axis=0)
 
 
@@ -55,14 +58,13 @@ def located(panels: Panels) -> Columns:
     return Columns(len(panels[0]), len(panels[0]) * len(places), np.array(places, np.int64))
 
 
-def extremes_of(panels: Panels) -> Array:
+def extremes_of(matrix: Array) -> Array:
     """Rows: each column's minimum, maximum and count of missing values."""
-    low = np.concatenate([_down_columns(np.minimum, panel, np.inf) for panel in panels])
-    high = np.concatenate([_down_columns(np.fmax, panel, -np.inf) for panel in panels])
+    low, high = _down_columns(np.minimum, matrix, np.inf), _down_columns(np.fmax, matrix, -np.inf)
     missing = np.zeros(len(low))
-    for j in np.flatnonzero(np.isnan(low)).tolist():
-        column = column_of(panels, j)
-        low[j], missing[j] = np.fmin.reduce(column, initial=np.inf), np.count_nonzero(np.isnan(column))
+    if len(gaps := np.flatnonzero(np.isnan(low))):
+        low = _down_columns(np.fmin, matrix, np.inf)
+        missing[gaps] = [np.count_nonzero(np.isnan(matrix[:, j])) for j in gaps]
     return np.array([low, high, missing], dtype=np.float64)
 
 

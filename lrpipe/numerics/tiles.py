@@ -7,7 +7,7 @@ indicator for each number with gaps.
 import numpy as np
 
 from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.jit import exact_kernel, float32_at, float64_at, helper, prefetch, vector_kernel
+from lrpipe.numerics.jit import exact_kernel, float32_at, float64_at, helper, lesser, prefetch, vector_kernel
 from lrpipe.numerics.panels import Columns
 
 TILE_ROWS = 256
@@ -84,6 +84,39 @@ def predict(
                 sums[i] += (theta[starts[f] + code] if code >= 0 else unseen[f]) * cells[i]
         for i in range(count):
             sums[i] += shift[-1]
+
+
+@vector_kernel
+def widen_extremes(columns: Columns, found: Array) -> None:
+    """`found` has each column's minimum, maximum and count of missing values so far."""
+    cells = np.empty(TILE_ROWS)
+    for start in range(0, columns.rows, TILE_ROWS):
+        count = min(TILE_ROWS, columns.rows - start)
+        for j in range(found.shape[1]):
+            _read(columns, j, start, count, 0.0, cells)
+            missing = 0
+            for i in range(count):
+                missing += cells[i] != cells[i]
+            found[2, j] += missing
+            if missing == count:
+                continue
+            if missing:
+                _fill_gaps(cells, count)
+            low, negated_high = found[0, j], -found[1, j]
+            for i in range(count):
+                low, negated_high = lesser(low, cells[i]), lesser(negated_high, -cells[i])
+            found[0, j], found[1, j] = low, -negated_high
+
+
+@helper
+def _fill_gaps(cells: Array, count: int) -> None:
+    """With a value that is there anyway, so that the extremes stay the same."""
+    first = 0
+    while cells[first] != cells[first]:
+        first += 1
+    present = cells[first]
+    for i in range(count):
+        cells[i] = cells[i] if cells[i] == cells[i] else present
 
 
 @helper

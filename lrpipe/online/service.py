@@ -60,7 +60,7 @@ def learn_stream(learner: Learner, state_url: str, descriptor: int, out: IO[byte
                 if overlong:
                     data, overlong = data.partition(b"\n")[2], b"\n" not in data
                 lines, newline, pending = (pending + data).rpartition(b"\n")
-                out.write(stream.feed(lines + newline))
+                out.writelines(stream.feed(lines + newline))
                 if len(pending) > limits.LINE_BYTES:
                     out.write(stream.skip_line(f"it is over the limit of {limits.LINE_BYTES >> 20} MB"))
                     pending, overlong = b"", True
@@ -69,7 +69,7 @@ def learn_stream(learner: Learner, state_url: str, descriptor: int, out: IO[byte
                     learner.save(state_url)
                     saved_rows, saved_at = learner.rows, time.monotonic()
             if pending and not stop:
-                out.write(stream.feed(pending + b"\n"))
+                out.writelines(stream.feed(pending + b"\n"))
                 out.flush()
         finally:
             if learner.rows != saved_rows:

@@ -14,7 +14,7 @@ from lrpipe.online.entries import entries_of
 from lrpipe.online.kernel import predict_and_learn
 from lrpipe.online.learner import Learner
 from lrpipe.runtime import limits, progress
-from lrpipe.runtime.errors import InputError, quoted
+from lrpipe.runtime.errors import AmbiguousInput, InputError, quoted
 from lrpipe.sources import numbers
 from lrpipe.sources.cells import Converter
 from lrpipe.sources.header import Header, find_header
@@ -34,14 +34,15 @@ class Stream:
         self._reading = msgspec.structs.replace(learner.settings, bad_rows="skip")
         self._names: list[str] = []
         self._header: Header | None = None
-        self._started, self._decimal = False, self._reading.decimal
+        self._started = False
+        self._decimal: str | None = self._reading.decimal
 
-    def feed(self, data: bytes) -> bytes:
+    def feed(self, data: bytes) -> Iterator[bytes]:
         if not self._started:
             data = self._start(data.removeprefix(codecs.BOM_UTF8))
         slab = Slab(data, self._lines, False)
         self._lines += data.count(b"\n")
-        return b"".join(self._answers(slab)) if data.strip() else b""
+        return self._answers(slab) if data.strip() else iter(())
 
     def _start(self, data: bytes) -> bytes:
         """Take the header off, if this is the first text."""
@@ -51,7 +52,6 @@ class Stream:
         learner, settings = self._learner, self._learner.settings
         self._header = find_header(data, [str(settings.target), *learner.kinds], settings, SHOWN)
         self._names, self._lines = self._header.names, self._lines + self._header.lines
-        self._decimal = self._decimal or (None if self._header.delimiter == ";" else ".")
         scope = Scope(dict.fromkeys(self._names, "number"), SHOWN.capitalize())
         if not learner.rows:
             named = [str(settings.target), *settings.features, *settings.exclude, *settings.categorical]
@@ -69,6 +69,8 @@ class Stream:
         try:
             batch = self._batch(slab, lines)
         except InputError as error:
+            if lines == 1 and isinstance(error, AmbiguousInput):
+                raise
             if lines == 1:
                 self._report(str(error))
                 yield b"\n"
@@ -97,12 +99,14 @@ class Stream:
 
     def _parse(self, slab: Slab, columns: dict[int, bool]) -> Raw:
         if self._header:
-            return DelimitedParser(SHOWN, self._header, self._decimal == ".", "NA")(slab, columns)
+            return DelimitedParser(SHOWN, self._header, self._decimal, "NA")(slab, columns)
         return JsonParser(SHOWN, self._names)(slab, columns)
 
     def _batch(self, slab: Slab, lines: int) -> Batch:
         if not self._header:
             self._find_keys(slab)
+        elif self._decimal is None:
+            self._decimal = self._decimal_shown(slab, self._header)
         needs = self._needs(slab)
         positions = {fold_name(name): i for i, name in enumerate(self._names)}
         sources: dict[Need, int | str] = {need: positions.get(fold_name(need[0]), "") for need in needs}
@@ -111,6 +115,13 @@ class Stream:
         if raw.rows != lines and lines > 1 and b'"' in slab.data:  # a quote left open has swallowed lines
             raise InputError
         return converter.convert(raw)
+
+    def _decimal_shown(self, slab: Slab, header: Header) -> str | None:
+        """The first mark that the stream gives away holds from then on."""
+        if b"." not in slab.data and (b'"' if header.delimiter == "," else b",") not in slab.data:
+            return None
+        columns = self._parse(slab, dict.fromkeys(range(len(self._names)), False)).columns
+        return numbers.decimal_evidence(pl.concat([cells.head(2000) for cells in columns.values()]))
 
     def _find_keys(self, slab: Slab) -> None:
         try:

@@ -129,7 +129,7 @@ class Engine:
             with progress.cancelling():
                 yield pool, count
         except BaseException:
-            self._pools.pop(count).shutdown(cancel_futures=True)  # no task may go on writing after the clean-up
+            self._pools.pop(count, pool).shutdown(cancel_futures=True)  # no task may go on writing after the clean-up
             raise
         if time.monotonic() - started > 0.3:
             _release_memory()
@@ -153,6 +153,9 @@ class Serial(Engine):
 
     def __init__(self, room: int = 0) -> None:
         self.threads, self._room = 1, room
+
+    def in_flight(self, task_bytes: int) -> int:
+        return 1
 
     def room(self, task_bytes: int) -> int:
         return self._room
@@ -210,7 +213,10 @@ def _chain(lists: list[list[R]]) -> list[R]:
 
 @contextlib.contextmanager
 def start_engine(settings: Settings) -> Iterator[Engine]:
-    """The cluster at `--scheduler`, else an active `distributed.Client`, else local threads."""
+    """The cluster at `--scheduler`, else an active `distributed.Client`, else local threads.
+
+    Import the solvers first if they are to be used: only a BLAS that is already loaded is held to one thread.
+    """
     with contextlib.ExitStack() as stack:
         stack.enter_context(single_threaded_blas())
         if settings.scheduler or "distributed" in sys.modules:

@@ -14,6 +14,10 @@ class InputError(LrpipeError, ValueError):
     """The data or the options are wrong, so trying again will not help."""
 
 
+class AmbiguousInput(InputError):
+    """A value can be read in two ways. An option must say which, since skipping such rows would bias the fit."""
+
+
 class StorageError(LrpipeError):
     """An object store or a cluster failed. Trying again may help."""
 

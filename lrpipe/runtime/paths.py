@@ -162,9 +162,14 @@ def replacing(url: str, large: bool = False) -> Iterator[IO[bytes]]:
     if is_remote(url):
         fs, path = filesystem(url)
         upload = fs.open(path, "wb", autocommit=False)
-        with upload:
-            yield upload
-        upload.commit()
+        try:
+            with upload:
+                yield upload
+            upload.commit()
+        except BaseException:
+            with contextlib.suppress(Exception):  # the store may be what failed
+                upload.discard()
+            raise
         return
     if os.path.isdir(url):
         raise InputError(f"{shown(url)} is a folder. Name a file to write.")

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from lrpipe.model.batch import BadRow, Batch, Levels, Need
 from lrpipe.numerics.arrays import Array
-from lrpipe.runtime.errors import InputError, quoted
+from lrpipe.runtime.errors import AmbiguousInput, InputError, quoted
 from lrpipe.runtime.settings import Reading
 from lrpipe.sources import numbers, times
 from lrpipe.sources.columnar import to_series
@@ -51,7 +51,7 @@ class Converter:
                     batch.times[name] = self._times(name, _flat(name, column, raw), raw, batch)
             except numbers.Ambiguous as error:
                 value = quoted(to_series(column)[error.row])
-                raise InputError(f"{raw.place(error.row)}, column {quoted(name)}: {value} {error}") from None
+                raise AmbiguousInput(f"{raw.place(error.row)}, column {quoted(name)}: {value} {error}") from None
         if batch.bad and self.reading.bad_rows == "error":
             raise InputError(f"{batch.bad[min(batch.bad)].message}. Fix it, or pass --bad-rows skip.")
         batch.bad = dict(sorted(batch.bad.items()))

@@ -31,7 +31,12 @@ class Header:
 
 
 def split_fields(record: str, delimiter: str) -> list[str]:
-    return next(csv.reader([record.rstrip("\r\n")], delimiter=delimiter, skipinitialspace=delimiter != " "), [])
+    try:
+        return next(csv.reader([record.rstrip("\r\n")], delimiter=delimiter, skipinitialspace=delimiter != " "), [])
+    except csv.Error:
+        if "\r" not in record and "\n" not in record:
+            raise
+        return split_fields(record.replace("\r", " ").replace("\n", " "), delimiter)  # a line break outside quotes
 
 
 def find_header(head: bytes, wanted: Sequence[str], reading: Reading, shown: str) -> Header:

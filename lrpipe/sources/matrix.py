@@ -36,6 +36,13 @@ def load_rows(array: Any, start: int, stop: int) -> Array:
 
 
 def plain_block(layout: Layout, arrays: list[Array]) -> Block:
+    """Features, then perhaps the target and weights. Kernels trust these shapes, and a Dask array's may be untrue."""
+    shapes, rows = [array.shape for array in arrays], len(arrays[0])
+    if shapes != [(rows, layout.numbers - 1), *[(rows,)] * (len(arrays) - 1)]:
+        raise InputError(
+            f"Some rows came with shapes {shapes}, though X should have {layout.numbers - 1} columns and all as many "
+            "rows. For a Dask array, call compute_chunk_sizes()."
+        )
     return Block(layout, panels_of(arrays), np.empty((len(arrays[0]), 0), np.int32), Labels())
 
 

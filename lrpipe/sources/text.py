@@ -79,7 +79,7 @@ class _TextTable(abc.ABC):
 class DelimitedParser:
     shown: str
     header: Header
-    direct: bool  # whether Polars may read numbers itself, which it does only with a decimal point
+    decimal: str | None
     marker: str  # the file's usual word for a missing number
 
     def __call__(self, slab: Slab, columns: Mapping[int, bool]) -> Raw:
@@ -128,7 +128,8 @@ class DelimitedParser:
 
     def _frame(self, data: bytes, rows: int, width: int, columns: Mapping[int, bool]) -> pl.DataFrame:
         """Numbers as numbers if they all parse. Otherwise all is text, where each cell can be mended or reported."""
-        numeric = [str(i) for i, number in columns.items() if number and self.direct]
+        direct = self.decimal == "." or (self.decimal is None and self.header.delimiter != ";")
+        numeric = [str(i) for i, number in columns.items() if number and direct]  # Polars knows only a decimal point
         schema = dict.fromkeys(map(str, range(width)), pl.String) | dict.fromkeys(numeric, pl.Float64)
         if not rows or not columns:
             return pl.DataFrame(schema=schema)
@@ -165,7 +166,7 @@ class DelimitedTable(_TextTable):
     @functools.cached_property
     def _sampled(self) -> pl.DataFrame:
         records = check_records(self._head, self._header, self.shown)
-        parser = DelimitedParser(self.shown, self._header, False, "")
+        parser = DelimitedParser(self.shown, self._header, None, "")
         return parser.frame(records, dict.fromkeys(range(len(self.names)), False))
 
     def sample(self, rows: int) -> list[pl.Series | None]:
@@ -181,10 +182,8 @@ class DelimitedTable(_TextTable):
         return self._reading.decimal or numbers.decimal_evidence(self._cells)
 
     def _parser(self) -> Parse:
-        decimal = self.decimal()
-        direct = decimal == "." or (decimal is None and self._header.delimiter != ";")
         marker = self._cells.filter(self._cells.is_in(numbers.MARKERS)).mode().sort()
-        return DelimitedParser(self.shown, self._header, direct, marker[0] if len(marker) else "NA")
+        return DelimitedParser(self.shown, self._header, self.decimal(), marker[0] if len(marker) else "NA")
 
 
 @dataclass(frozen=True)

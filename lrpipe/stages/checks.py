@@ -78,16 +78,15 @@ def _leave_out(name: str, settings: Settings) -> str:
 
 
 def _respelled(problem: Problem) -> list[str]:
-    """Levels that differ only in letter case, where one spelling is rare enough to be a slip."""
+    """Levels that differ only in case or in how an accent is encoded, where one is rare enough to be a slip."""
     findings, basis = [], problem.basis
     for f, (factor, labels) in enumerate(zip(problem.design.factors, basis.labels.lists)):
         if len(factor.variables) == 1 and len(labels) <= 1000:
             rows = problem.moments.tally[basis.starts[f] - basis.dense :][: len(labels), 0]
-            spelling = factorise(labels.str.to_lowercase())[0]
+            spelling = factorise(labels.str.normalize("NFC").str.to_lowercase())[0]
             if len(slips := labels.filter((rows > 0) & (10 * rows < np.bincount(spelling, rows)[spelling]))):
-                findings.append(
-                    f"{factor.name} has rare levels that repeat others in another case ({listed(slips, 3)}). Fix them."
-                )
+                which = f"repeat others in another case or encoding ({listed(slips, 3)})"
+                findings.append(f"{factor.name} has rare levels that {which}. Fix them.")
     return findings
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import heapq
 import math
 import operator
 from collections.abc import Sequence
@@ -96,14 +97,17 @@ class Shuffle:
 
 
 def store_drops(jobs: Sequence[Shuffle], folder: str, engine: Engine) -> list[Stored | InputError]:
-    """Small drops are stored side by side; a large one has the engine to itself. The bytes are the same."""
+    """Drops are stored side by side, unless one is large and has parts for every thread. The bytes are the same."""
+    task_bytes = max((job.task_bytes for job in jobs), default=1)
+    threads = min(engine.in_flight(task_bytes), len(jobs))
+    beside = {i: job for i, job in enumerate(jobs) if job.size <= OWN_TASK_BYTES or len(job.parts) < threads}
     sizes = [job.size for job in jobs]
-    check_disk(sum(sizes) + max(sizes, default=0), folder)  # the largest also needs scratch space
-    small = {i: job for i, job in enumerate(jobs) if job.size <= OWN_TASK_BYTES}
+    check_disk(
+        sum(sizes) + max([*sizes, sum(heapq.nlargest(threads, (sizes[i] for i in beside)))]), folder
+    )  # rows and runs
     done = {}
     with progress.activity("Ingest and shuffle", sum(part.rows for job in jobs for part in job.parts)):
-        if len(small) > 1:
-            each = max(job.task_bytes for job in small.values())
-            serial = Serial(max(RUN_BYTES, engine.room(each) // engine.in_flight(each)))
-            done = dict(zip(small, engine.map(operator.methodcaller("run", serial), list(small.values()), each)))
+        if len(beside) > 1:
+            run = operator.methodcaller("run", Serial(max(RUN_BYTES, engine.room(task_bytes) // threads)))
+            done = dict(zip(beside, engine.map(run, list(beside.values()), task_bytes)))
         return [done.get(i) or job.run(engine) for i, job in enumerate(jobs)]

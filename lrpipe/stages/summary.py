@@ -70,7 +70,7 @@ class Summariser:
             merge_groups(self.limit, [each.folds for each in many]),
             Tally.sum(each.tally for each in many),
             [block for each in many for block in each.sample],
-            [task for each in many for task in each.spooled if task],
+            [task for each in many for task in each.spooled],
         )
 
 
