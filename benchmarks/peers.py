@@ -120,6 +120,20 @@ def duckdb_shuffle(data, out):
     return timed(shuffle, 2)
 
 
+def write_and_flush(size, folder):
+    chunk, best = np.random.default_rng(0).bytes(4 << 20), float("inf")
+    for _ in range(3):
+        start = time.perf_counter()
+        with open(f"{folder}/bytes", "wb", buffering=0) as file:
+            for _ in range(int(size) // len(chunk)):
+                file.write(chunk)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # starts the write-back
+            os.fsync(file.fileno())
+        best = min(best, time.perf_counter() - start)
+        os.remove(file.name)
+    return {"seconds": best}
+
+
 def learning_curve(data):
     from sklearn.linear_model import Ridge
     from sklearn.model_selection import learning_curve

@@ -85,7 +85,9 @@ def estimator():
 def shuffle():
     data = twenty_million()
     theirs = peer("duckdb_shuffle", data, WORK / "shuffled.parquet")
-    compare("Ingest + shuffle, 20M × 20", ours("shuffle", data, WORK), "DuckDB `ORDER BY random()`", theirs, "4×")
+    job, mine = "Ingest + shuffle, 20M × 20", ours("shuffle", data, WORK)
+    compare(job, mine, "DuckDB `ORDER BY random()`", theirs, "4×")
+    compare(job, mine, "Only writing as many bytes to disk", peer("write_and_flush", 20_000_000 * 21 * 4, WORK))
 
 
 def curves():

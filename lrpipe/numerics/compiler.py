@@ -47,8 +47,8 @@ def _loader(kind: Any) -> Callable[..., Any]:
 def _lower_prefetch(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
     function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
-    to_write_in_every_data_cache = map(cgutils.int32_t, (1, 3, 1))
-    builder.call(function, [builder.inttoptr(arguments[0], cgutils.voidptr_t), *to_write_in_every_data_cache])
+    for_reading_into_l2_data_cache = map(cgutils.int32_t, (0, 2, 1))
+    builder.call(function, [builder.inttoptr(arguments[0], cgutils.voidptr_t), *for_reading_into_l2_data_cache])
 
 
 def _lower_lesser(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
