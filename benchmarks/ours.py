@@ -15,7 +15,7 @@ def _slopes(model):
 
 def estimator(data):
     X, y = (array[:5_000_000] for array in arrays(data))
-    return timed(lambda: lrpipe.LinearRegression().fit(X, y).coef_)
+    return timed(lambda: lrpipe.LinearRegression().fit(X, y).coef_, 7)
 
 
 def from_polars(data):

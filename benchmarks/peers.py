@@ -106,7 +106,7 @@ def in_memory(data, library):
 
     X, y = (array[:5_000_000] for array in arrays(data))
     model = Ridge(1e-12, solver="cholesky") if library == "sklearn" else GeneralizedLinearRegressor(alpha=0)
-    return timed(lambda: model.fit(X, y).coef_)
+    return timed(lambda: model.fit(X, y).coef_, 7)
 
 
 def duckdb_shuffle(data, out):

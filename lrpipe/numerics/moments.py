@@ -39,6 +39,11 @@ class Moments:
         return len(self.gram) == self.basis.size
 
     @property
+    def wide(self) -> bool:
+        """Whether only a few such moments should be in memory at once."""
+        return len(self.gram) >= 300
+
+    @property
     def weight(self) -> float:
         return float(self.gram[0, 0])
 

@@ -19,8 +19,10 @@ def _read(columns: Columns, j: int, start: int, count: int, centre: float, out: 
     """Cells of column j, less `centre`. The first two loops are special cases of the third that vectorise."""
     step, size = columns.places[j, 1], columns.places[j, 2]
     address = columns.places[j, 0] + start * step
-    for offset in range(0, count * size if step == size else 0, 64):  # too many streams for the processor to foresee
-        prefetch(int(address + TILE_ROWS * step + offset))
+    # Ask for the next tile now. Where rows are contiguous, each column asks for its share of them.
+    ahead = address + TILE_ROWS * step + (0 if step == size else j * (count - 1) * size)
+    for offset in range(0, count * size, 64):
+        prefetch(int(ahead + offset))
     if step == size == 4:
         for i in range(count):
             out[i] = float32_at(address, 4 * i) - centre

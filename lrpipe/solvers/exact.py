@@ -12,6 +12,7 @@ from lrpipe.numerics.basis import Basis
 from lrpipe.numerics.block import Block, block_rows, slices
 from lrpipe.numerics.factor import ALIASED, ALIASED_IF_COMPUTED, Factor, cholesky, from_triangle, triangle
 from lrpipe.numerics.linear import Linear, row_arguments
+from lrpipe.runtime.engine import TASK_BYTES
 from lrpipe.solvers.passes import Rows
 from lrpipe.solvers.problem import EPSILON, Problem, Solution
 
@@ -61,7 +62,7 @@ def _triangle(problem: Problem, blocks: Iterator[Block]) -> Array:
 
 
 def _solve_by_qr(problem: Problem, rows: Rows) -> Solution:
-    upper = rows.reduce("QR", functools.partial(_triangle, problem), triangle)
+    upper = rows.reduce("QR", functools.partial(_triangle, problem), triangle, TASK_BYTES)
     terms, target = upper[:, :-1], upper[:, -1]
     thresholds = np.where(problem.terms.computed, ALIASED_IF_COMPUTED, ALIASED)
     factor = from_triangle(terms, np.linalg.norm(terms, axis=0) * problem.live, thresholds)

@@ -28,10 +28,14 @@ class Rows:
         self._tasks: Sequence[Part] = [Bundle(group) for group in bundled(parts, self.task_rows)]
         self.passes = 0
 
-    def reduce(self, label: str, function: Callable[[Iterator[Block]], R], merge: Callable[[list[R]], R]) -> R:
+    def reduce(
+        self, label: str, function: Callable[[Iterator[Block]], R], merge: Callable[[list[R]], R], least_bytes: int = 0
+    ) -> R:
+        """`least_bytes` is for a function that needs more memory than reading does."""
         self.passes += 1
         with progress.activity(label, self.count):
-            return self.engine.reduce(functools.partial(_on_blocks, function), self._tasks, merge, self.task_bytes)
+            each = functools.partial(_on_blocks, function)
+            return self.engine.reduce(each, self._tasks, merge, max(self.task_bytes, least_bytes))
 
     def hold(self, labels: Labels) -> None:
         """Prepare for many passes: keep the rows in memory or on the workers, if that helps and they fit."""
@@ -84,7 +88,7 @@ def accumulate(many: Iterable[Moments], limit: int) -> Moments | None:
     held: list[Moments] = []
     for each in many:
         held.append(each)
-        if len(held) == (8 if len(each.gram) < 300 else 2):
+        if len(held) >= (2 if each.wide else 8):
             held = [merge_moments(held, limit)]
     return merge_moments(held, limit) if len(held) > 1 else held[0] if held else None
 

@@ -11,7 +11,7 @@ from lrpipe.numerics.block import Block, slices
 from lrpipe.numerics.labels import Labels
 from lrpipe.numerics.linear import Linear, row_arguments
 from lrpipe.numerics.moments import moments_of
-from lrpipe.runtime.engine import MB
+from lrpipe.runtime.engine import MB, TASK_BYTES
 from lrpipe.runtime.errors import InputError
 from lrpipe.solvers.passes import Rows, accumulate
 from lrpipe.solvers.problem import Problem, Solution
@@ -83,7 +83,7 @@ def cluster_meat(problem: Problem, solution: Solution, rows: Rows) -> tuple[Arra
     assert solution.factor is not None
     budget = rows.engine.spare_bytes // 6
     each = functools.partial(_cluster_scores, solution.linear, budget)
-    [(_, sums)] = rows.reduce("Clustered errors", each, functools.partial(_merge_scores, budget))
+    [(_, sums)] = rows.reduce("Clustered errors", each, functools.partial(_merge_scores, budget), TASK_BYTES)
     clusters = int(np.count_nonzero(sums[:, -1]))
     if clusters < 2:
         raise InputError("--cluster needs at least two clusters, and its column has one value. Choose another.")

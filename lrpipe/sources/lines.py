@@ -165,25 +165,27 @@ class Text:
         """Line ends and quotes in one stretch, and its first line end after even and after odd quotes."""
         data = paths.read(self.file.url, start, min(start + SLAB_BYTES, self.file.size))
         if not quoting or b'"' not in data:
-            ends = sum(counts_by_slice(data, 10))
+            ends = int(counts_by_slice(data, b"\n").sum())
             return ends, 0, {0: (data.index(b"\n"), 0)} if ends else {}
         places, odd, quotes = _line_ends(data)
         firsts = {parity: np.flatnonzero(odd == parity)[:1] for parity in (0, 1)}
         return len(places), quotes, {p: (int(places[i[0]]), int(i[0])) for p, i in firsts.items() if len(i)}
 
 
-def _matches(data: bytes, byte: int) -> Iterator[tuple[int, Array]]:
-    """Going by slices keeps each comparison's result in the cache."""
+def _slices(data: bytes) -> Iterator[tuple[int, Array]]:
+    """Going by slices keeps the bytes, and what comparing them gives, in the cache."""
     array = np.frombuffer(data, np.uint8)
-    return ((start, array[start : start + SLICE_BYTES] == byte) for start in range(0, len(array), SLICE_BYTES))
+    return ((start, array[start : start + SLICE_BYTES]) for start in range(0, len(array), SLICE_BYTES))
 
 
-def counts_by_slice(data: bytes, byte: int) -> list[int]:
-    return [int(np.count_nonzero(equal)) for _, equal in _matches(data, byte)]
+def counts_by_slice(data: bytes, wanted: bytes) -> Array:
+    """How often each wanted byte occurs in each slice: bytes × slices."""
+    counts = [[np.count_nonzero(cells == byte) for byte in wanted] for _, cells in _slices(data)]
+    return np.array(counts, np.int64).reshape(-1, len(wanted)).T
 
 
 def positions(data: bytes, byte: int) -> Array:
-    found = [np.flatnonzero(equal) + start for start, equal in _matches(data, byte)]
+    found = [np.flatnonzero(cells == byte) + start for start, cells in _slices(data)]
     return np.concatenate(found) if found else np.empty(0, np.int64)
 
 

@@ -91,11 +91,9 @@ def balanced_lines(slab: Slab, header: Header) -> int:
     """
     if slab.last or header.columns < 2 or len(header.names) != header.columns or b'"' in slab.data:
         return 0
-    ends = counts_by_slice(slab.data, 10)
-    delimiters = sum(counts_by_slice(slab.data, ord(header.delimiter)))
-    return (
-        sum(ends) if all(ends) and slab.data.endswith(b"\n") and delimiters == sum(ends) * (header.columns - 1) else 0
-    )
+    ends, delimiters = counts_by_slice(slab.data, b"\n" + header.delimiter.encode())
+    balanced = ends.all() and slab.data.endswith(b"\n") and delimiters.sum() == ends.sum() * (header.columns - 1)
+    return int(ends.sum()) if balanced else 0
 
 
 def check_records(slab: Slab, header: Header, shown: str) -> Records:

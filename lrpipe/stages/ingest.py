@@ -102,9 +102,8 @@ def store_drops(jobs: Sequence[Shuffle], folder: str, engine: Engine) -> list[St
     threads = min(engine.in_flight(task_bytes), len(jobs))
     beside = {i: job for i, job in enumerate(jobs) if job.size <= OWN_TASK_BYTES or len(job.parts) < threads}
     sizes = [job.size for job in jobs]
-    check_disk(
-        sum(sizes) + max([*sizes, sum(heapq.nlargest(threads, (sizes[i] for i in beside)))]), folder
-    )  # rows and runs
+    scratch = max([*sizes, sum(heapq.nlargest(threads, (sizes[i] for i in beside)))])
+    check_disk(sum(sizes) + scratch, folder)
     done = {}
     with progress.activity("Ingest and shuffle", sum(part.rows for job in jobs for part in job.parts)):
         if len(beside) > 1:

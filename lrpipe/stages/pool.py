@@ -129,7 +129,9 @@ class Pool:
             merged.append([moments.scaled(scale) for moments in earlier.groups])
         merge = functools.partial(merge_groups, self.limit)
         if new := list(zip(self.drops, self.factors.tolist()))[len(earlier.keys) if earlier else 0 :]:
-            merged.append(self.engine.reduce(_weighted_moments, new, merge, READING_BYTES))
+            # A tree keeps many drops' moments waiting, so wide ones go into one running total instead.
+            tasks = [new] if len(new) == 1 or new[0][0].moments([0])[0].wide else [[each] for each in new]
+            merged.append(self.engine.reduce(functools.partial(_total, self.limit), tasks, merge, READING_BYTES))
         groups = merge(merged)
         # Moments stored under a smaller --memory may lack products that now fit.
         if all(each.complete for each in groups) or max(each.basis.size for each in groups) > self.limit:
@@ -156,8 +158,9 @@ class Pool:
         return Pool(self.engine, [self.drops[i] for i in chosen], self.factors[chosen], self.limit) if chosen else None
 
 
-def _weighted_moments(item: tuple[StoredDrop, float]) -> list[Moments]:
-    return [moments.scaled(item[1]) for moments in item[0].moments()]
+def _total(limit: int, drops: list[tuple[StoredDrop, float]]) -> list[Moments]:
+    weighted = ([moments.scaled(factor) for moments in drop.moments()] for drop, factor in drops)
+    return functools.reduce(lambda total, each: merge_groups(limit, [total, each]), weighted)
 
 
 def _copy_rows(strip: list[Slice]) -> Block:
