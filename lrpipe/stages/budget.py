@@ -35,8 +35,8 @@ def plan_memory(engine: Engine, design: Design, levels: int, limit: int, folded:
     side = layout.numbers + (levels if layout.numbers + levels <= limit else 0)
     blocks, moments = 3 * 8 * layout.width * block_rows(layout.width), 8 * (24 if folded else 6) * side**2
     engine.require(max(TASK_BYTES, blocks + moments), f"A model of {side:,} columns")
-    waiting = moments // 2 if folded else 0  # results that are yet to be merged
-    engine.model_bytes = moments + waiting + LEVEL_BYTES * levels
+    # With folds, more results wait to be merged, and each fold has labels of its own.
+    engine.model_bytes = 3 * (moments // 2 + LEVEL_BYTES * levels) if folded else moments + LEVEL_BYTES * levels
 
 
 def check_disk(needed: int, folder: str) -> None:
