@@ -25,7 +25,7 @@ def block_rows(columns: int) -> int:
 class Layout(NamedTuple):
     """What the columns of a block mean.
 
-    `values` holds the numeric terms, the target, and then columns that are not terms: the weight
+    The panels hold the numeric terms, the target, and then columns that are not terms: the weight
     and the multipliers of factors. `codes` holds the factors, then the cluster if there is one.
     """
 

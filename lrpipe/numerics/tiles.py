@@ -1,7 +1,8 @@
 """Kernels that read a block one cache-sized float64 tile at a time, for its moments, predictions or shuffle.
 
 A tile has one row per dense column: ones, each number less its shift (0 where missing), then an
-indicator for each number with gaps.
+indicator for each number with gaps. The kernels share a file because they share `_read`, and
+numba's cache would not notice a change to it in another.
 """
 
 import numpy as np

@@ -26,7 +26,7 @@ class Spooled:
     layout: Layout
     values: StoredArray
     codes: StoredArray
-    labels: Labels | None = None
+    labels: Labels | None = None  # those of all blocks, once the codes point into them
     task_bytes = READING_BYTES
 
     @classmethod
@@ -44,7 +44,8 @@ class Spooled:
         return Labels([pl.read_ipc(content).to_series() for content in files])
 
     def blocks(self) -> Iterator[Block]:
-        yield Block(self.layout, (self.values.read(0),), self.codes.read(0), self.labels or self._own_labels())
+        assert self.labels is not None
+        yield Block(self.layout, (self.values.read(0),), self.codes.read(0), self.labels)
         progress.advance(self.rows)
 
 
