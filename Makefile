@@ -10,8 +10,9 @@ install: $(VENV)/.installed
 demo: install
 	$(BIN)/lrpipe demo
 
+# One process more than a small machine has cores, since several tests wait for servers.
 test: $(VENV)/.dev
-	$(BIN)/pytest --quiet --numprocesses 2
+	$(BIN)/pytest --quiet --numprocesses 3
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -114,7 +114,7 @@ def test_a_failed_prediction_leaves_no_upload_behind(store):
         bad = write(table().assign(a=[*[1] * 599, "x"]), "bad.csv")
         lrpipe.fit(table(), target="y").predict_to(bad, "s3://bucket/failed.csv")
     assert not store.fs.list_multipart_uploads("bucket")
-    assert not store.fs.glob("bucket/*failed*")
+    assert not [name for name in store.fs.find("bucket") if "failed" in name and not name.endswith("/")]
 
 
 def test_the_command_uses_the_cluster_and_stores_no_secret(store, cluster):
