@@ -10,9 +10,8 @@ install: $(VENV)/.installed
 demo: install
 	$(BIN)/lrpipe demo
 
-# One process more than a small machine has cores, since several tests wait for servers.
 test: $(VENV)/.dev
-	$(BIN)/pytest --quiet --numprocesses 3
+	$(BIN)/pytest --quiet --numprocesses 2
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

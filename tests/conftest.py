@@ -12,7 +12,9 @@ os.environ.update(
     PREFECT_HOME=_home.name,
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     PREFECT_SERVER_EPHEMERAL_ENABLED="false",
+    PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS="120",
     DO_NOT_TRACK="1",
+    OPENBLAS_NUM_THREADS="1",  # the tests run side by side, and idle BLAS threads spin
     AWS_ACCESS_KEY_ID="test-key",
     AWS_SECRET_ACCESS_KEY="test-secret-never-logged",
     AWS_DEFAULT_REGION="us-east-1",
@@ -22,12 +24,14 @@ os.environ.update(
     LINES="40",
 )
 
+import gc  # noqa: E402
 import logging  # noqa: E402
 from pathlib import Path  # noqa: E402
 
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+gc.set_threshold(200_000, 50, 100)  # imports and the compiler make many objects and little garbage
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

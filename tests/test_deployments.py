@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -22,7 +23,8 @@ def live():
 def test_serve_retrains_on_arrival_and_on_schedule_behind_a_password():
     write(table(), "data/1.csv"), run(target="y")
     home, port = Path("home").absolute(), free_port()
-    command = [BIN / "lrpipe", "serve", "ws", "--watch", "--cron", "* * * * *", "--port", port]
+    soon = f"* * * * * {int(time.time() + 22) % 60}"  # every minute, at a second just after the server is up
+    command = [BIN / "lrpipe", "serve", "ws", "--watch", "--cron", soon, "--port", port]
     with started(*command, env={"PREFECT_HOME": str(home)}, stdout=subprocess.PIPE, text=True) as process:
         assert any("Serving" in line for line in process.stdout)
         password = home / "lrpipe/password"
