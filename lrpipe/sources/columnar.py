@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,10 +57,11 @@ def as_raw(batches: Iterable[Any], positions: list[int], shown: str, first_row: 
             first_row += batch.num_rows
 
 
-def _cut(batches: Iterable[Any], positions: Sequence[int]) -> Iterator[Any]:
-    """These columns of the batches, a block at a time."""
-    step = block_rows(len(positions))
-    return (batch.select(positions).slice(start, step) for batch in batches for start in range(0, len(batch), step))
+def _cut(batches: Iterable[Any]) -> Iterator[Any]:
+    """The batches, a block at a time."""
+    for batch in batches:
+        step = block_rows(batch.num_columns)
+        yield from (batch.slice(start, step) for start in range(0, len(batch), step))
 
 
 def batch_bytes(rows: int, columns: int) -> int:
@@ -109,7 +110,7 @@ class IpcPiece:
     def read(self, columns: Mapping[int, bool]) -> Iterator[Raw]:
         positions = sorted(columns)
         with _ipc(self.file) as (_, batches):
-            yield from as_raw(_cut(batches, positions), positions, self.file.shown, 0)
+            yield from as_raw(_cut(batch.select(positions) for batch in batches), positions, self.file.shown, 0)
 
 
 @contextlib.contextmanager
@@ -150,12 +151,7 @@ class MemoryPiece:
 
     def read(self, columns: Mapping[int, bool]) -> Iterator[Raw]:
         positions = sorted(columns)
-        return as_raw(
-            _cut(self.table.select(positions).to_batches(), range(len(positions))),
-            positions,
-            MemoryTable.SHOWN,
-            self.first_row,
-        )
+        return as_raw(_cut(self.table.select(positions).to_batches()), positions, MemoryTable.SHOWN, self.first_row)
 
 
 def _as_arrow(table: Any) -> Any:
