@@ -12,6 +12,7 @@ import operator
 import os
 import secrets
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -197,6 +198,29 @@ def single_threaded_blas() -> Any:
     return _thread_pools("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas")
 
 
+class _SharedBlasLimit:
+    """BLAS's thread count belongs to the process, so of engines that overlap only the last to end restores it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._engines = 0
+        self._limits = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._limits.enter_context(single_threaded_blas())  # each time, since another BLAS may have been loaded
+            self._engines += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._engines -= 1
+            if not self._engines:
+                self._limits.close()
+
+
+_blas_limit = _SharedBlasLimit()
+
+
 @functools.cache
 def _thread_pools(with_scipy: bool) -> Any:
     """A controller knows the libraries that were loaded before it, and SciPy brings a BLAS of its own."""
@@ -218,7 +242,7 @@ def start_engine(settings: Settings) -> Iterator[Engine]:
     Import the solvers first if they are to be used: only a BLAS that is already loaded is held to one thread.
     """
     with contextlib.ExitStack() as stack:
-        stack.enter_context(single_threaded_blas())
+        stack.enter_context(_blas_limit)
         if settings.scheduler or "distributed" in sys.modules:
             from lrpipe.runtime.cluster import connect
 
