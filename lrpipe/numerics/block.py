@@ -89,6 +89,11 @@ class Block:
     def target(self) -> Array:
         return self.column(self.layout.numbers - 1)
 
+    @property
+    def cluster_labels(self) -> Labels:
+        """The labels of the codes that follow the factors': one list, or none without clusters."""
+        return Labels(self.labels.lists[len(self.layout.scales) :])
+
     @functools.cached_property
     def extremes(self) -> Array:
         """Rows: each column's minimum, maximum and count of missing values."""

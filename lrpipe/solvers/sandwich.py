@@ -49,7 +49,7 @@ def _sum(arrays: list[Array]) -> Array:
 def _cluster_scores(linear: Linear, budget: int, blocks: Iterator[Block]) -> list[Scores]:
     found: list[Scores] = []
     for block in blocks:
-        clusters = Labels(block.labels.lists[-1:])
+        clusters = block.cluster_labels
         block = block.recoded(linear.basis.labels)
         sums = _score_table(clusters, linear.basis.size, budget)
         weighted = linear.residuals(block) * block.weights_or_ones()

@@ -28,6 +28,7 @@ class Summary:
     tally: Tally = field(default_factory=Tally)
     sample: list[Block] = field(default_factory=list)
     spooled: list[list[Spooled]] = field(default_factory=list)  # by task
+    clusters: list[Labels] = field(default_factory=list)  # of the spooled rows, since moments do not keep them
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Summariser:
                 summary.sample.append(block.take(chosen).compacted())
                 if self.spool:
                     spooled.append(Spooled.write(f"{self.spool}/{task}-{len(spooled)}", block))
+                    summary.clusters = _united([*summary.clusters, block.cluster_labels])
                 yield block, groups
 
     def merge(self, many: list[Summary]) -> Summary:
@@ -71,7 +73,12 @@ class Summariser:
             Tally.sum(each.tally for each in many),
             [block for each in many for block in each.sample],
             [task for each in many for task in each.spooled],
+            _united([labels for each in many for labels in each.clusters]),
         )
+
+
+def _united(many: list[Labels]) -> list[Labels]:
+    return [Labels.union(many)] if many else []
 
 
 def summarise(
@@ -85,6 +92,8 @@ def summarise(
         found = engine.reduce(summariser, tasks, summariser.merge, rows.task_bytes)
     if spool:
         labels = Labels.union([fold.basis.labels for fold in found.folds])
+        if layout.clustered and found.clusters:
+            labels = Labels([*labels.lists, *found.clusters[0].lists])
         recoded = engine.map(functools.partial(with_shared_codes, labels), [task for task in found.spooled if task])
         strip = [replace(each, labels=labels) for task in recoded for each in task]
         rows = Rows(engine, layout, [strip], mapped=not paths.is_remote(spool))
