@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.block import Block, Layout
+from lrpipe.numerics.block import Block, Layout, UnexpectedRows
 from lrpipe.numerics.labels import Labels
+from lrpipe.runtime.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,10 @@ class Basis:
     shift: Array
     gaps: Array  # sorted positions of the numbers that have an indicator
     labels: Labels  # of the factors
+
+    def __post_init__(self) -> None:
+        if (np.diff(self.gaps, prepend=-1, append=self.layout.numbers) <= 0).any():
+            raise InputError("The model file is damaged: its indicators do not match its numbers. Fit the model again.")
 
     @property
     def target(self) -> int:
@@ -55,6 +60,25 @@ class Basis:
         maps = self.labels.maps_to(other.labels)
         levels = [np.where(found < 0, -1, start + found) for start, found in zip(other.starts, maps)]
         return np.concatenate([np.arange(1 + self.layout.numbers), other.indicators[self.gaps], *levels])
+
+    def admit(self, block: Block, predicting: bool = False) -> Block:
+        """The rows with codes that point into this basis, checked so that a kernel may index by them.
+
+        Rows to predict may lack the target, and may have levels that the basis lacks.
+        """
+        layout = block.layout
+        if (layout.numbers, len(layout.scales)) != (len(self.shift), len(self.labels.lists)):
+            raise UnexpectedRows.having("other columns than the model")
+        width = max([layout.numbers - 1, *(scale + 1 for scale in layout.scales)]) if predicting else layout.width
+        block.check_shape(width, len(block.labels.lists))
+        recoded = block.recoded(self.labels)
+        recoded.check_codes(self.labels.sizes, -1 if predicting else 0)
+        return recoded
+
+    def check_gaps(self, block: Block) -> None:
+        """Refuse a missing number that has no indicator, for kernels that index by it."""
+        if block.extremes[2, : len(self.shift)][self.indicators < 0].any():
+            raise UnexpectedRows.having("a missing value that the first pass did not see")
 
     def expand(self, block: Block) -> Array:
         """The rows as a plain matrix. Only for small slices: it builds the one-hot columns."""

@@ -9,9 +9,10 @@ import numpy as np
 
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.labels import Labels
-from lrpipe.numerics.panels import Columns, Panels, column_of, extremes_of, joined, located, taken
+from lrpipe.numerics.panels import Columns, Panels, code_ranges, column_of, extremes_of, joined, located, taken
 from lrpipe.numerics.tiles import scatter_columns, scatter_rows, widen_extremes
 from lrpipe.runtime import limits
+from lrpipe.runtime.errors import InputError
 
 BLOCK_CELLS = 2_800_000
 
@@ -20,6 +21,14 @@ def block_rows(columns: int) -> int:
     """Rows per block: enough to repay Python's overhead, in about 11 MB of float32."""
     rows = min(max(BLOCK_CELLS // max(columns, 1), 8192 if columns <= 2048 else 1024), 262_144)
     return rows // 1024 * 1024 + 80  # columns a power of two apart would share cache sets
+
+
+class UnexpectedRows(InputError):
+    """Rows do not fit the model that was made for them. Kernels check no index, so these must not reach one."""
+
+    @classmethod
+    def having(cls, what: str) -> "UnexpectedRows":
+        return cls(f"Some rows have {what}, so the data changed while it was being read. Try again once it is still.")
 
 
 class Layout(NamedTuple):
@@ -68,6 +77,7 @@ class Block:
 
     def by_row(self) -> Array:
         """As one row-major matrix."""
+        self.check_shape(self.layout.width, 0)
         if len(self.panels) == 1:
             return np.ascontiguousarray(self.values)
         out = np.empty((len(self), self.layout.width), widest([self]))
@@ -102,6 +112,23 @@ class Block:
         found = np.repeat([[np.inf], [-np.inf], [0]], len((columns := self.columns).places), axis=1)
         widen_extremes(columns, found)  # one call, since many threads would queue for the GIL between NumPy's
         return found
+
+    @functools.cached_property
+    def _code_ranges(self) -> tuple[Array, Array]:
+        return code_ranges(self.codes)
+
+    def check_shape(self, width: int, code_width: int) -> None:
+        """Refuse unless there are this many columns of floats and of codes, or more, all of one length."""
+        whole = all(len(panel) == len(self) and panel.dtype in (np.float32, np.float64) for panel in self.panels)
+        if not whole or sum(panel.shape[1] for panel in self.panels) < width or self.codes.shape[1] < code_width:
+            raise UnexpectedRows.having("other columns than the model")
+
+    def check_codes(self, sizes: Sequence[int], least: int = 0) -> None:
+        """Refuse unless the leading columns of codes lie from `least` to below their `sizes`."""
+        if sizes:
+            low, high = self._code_ranges
+            if (low[: len(sizes)] < least).any() or (high[: len(sizes)] >= sizes).any():
+                raise UnexpectedRows.having("a level that the first pass did not see")
 
     def first_out_of_range(self, among: Array | bool = True) -> tuple[int, int] | None:
         """The row and column of a value past the limit on magnitude, or of a negative weight."""
@@ -163,6 +190,9 @@ class Block:
         done = 0
         for block in blocks:
             where, done = places[done : done + len(block)], done + len(block)
+            block.check_shape(self.layout.width, self.layout.code_width)
+            if len(where) < len(block) or block.layout != self.layout:
+                raise UnexpectedRows.having("no place among those that were counted")
             if len(block.panels) == 1 and block.values.flags.c_contiguous:
                 scatter_rows(block.values, where, self.values)
             else:

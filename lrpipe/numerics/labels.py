@@ -58,7 +58,7 @@ class Labels:
             return codes
         recoded = codes.copy()
         for column, mapping in enumerate(old.maps_to(self)):
-            recoded[:, column] = mapping.take(codes[:, column])
+            recoded[:, column] = np.append(mapping, np.int32(-1)).take(codes[:, column])  # -1 stays -1
         return recoded
 
     def maps_to(self, other: "Labels") -> list[Array]:

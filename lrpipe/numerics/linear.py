@@ -13,13 +13,14 @@ from lrpipe.numerics.block import Block
 from lrpipe.numerics.moments import Moments
 
 
-def _coding(basis: Basis, block: Block) -> tuple[Array, Array, Array, Array, Array]:
-    return block.recoded(basis.labels).codes, basis.shift, basis.indicators, block.layout.scale_array, basis.starts
+def _coding(basis: Basis, admitted: Block) -> tuple[Array, Array, Array, Array, Array]:
+    return admitted.codes, basis.shift, basis.indicators, admitted.layout.scale_array, basis.starts
 
 
 def row_arguments(basis: Basis, block: Block) -> tuple[Array, Array, Array, Array, Array, Array]:
-    """The leading arguments of every kernel in `rows`."""
-    return block.values, *_coding(basis, block)
+    """The leading arguments of every kernel in `rows`, checked."""
+    admitted = basis.admit(block)
+    return block.values, *_coding(basis, admitted)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +45,8 @@ class Linear:
 
     def predict(self, block: Block) -> Array:
         out = np.empty(len(block))
-        tiles.predict(block.columns, *_coding(self.basis, block), self.theta, self.unseen, out)
+        admitted = self.basis.admit(block, predicting=True)
+        tiles.predict(block.columns, *_coding(self.basis, admitted), self.theta, self.unseen, out)
         return out
 
     def residuals(self, block: Block) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from lrpipe.numerics import tiles
 from lrpipe.numerics.arrays import Array, as_json, from_json
 from lrpipe.numerics.basis import Basis
-from lrpipe.numerics.block import Block, Layout
+from lrpipe.numerics.block import Block, Layout, UnexpectedRows
 from lrpipe.numerics.labels import Labels
 from lrpipe.numerics.panels import joined
 
@@ -86,6 +86,8 @@ class Moments:
 
     def _add_to(self, basis: Basis, gram: Array, tally: Array) -> None:
         own, columns = self.basis, self.basis.columns_in(basis)
+        if (columns < 0).any():
+            raise UnexpectedRows.having("a level or a missing value that the first pass did not see")
         tally[columns[own.dense :] - basis.dense] += self.tally
         side = own.size if len(gram) == basis.size else own.dense
         moved, columns = self.gram[:side, :side].copy(), columns[:side]
@@ -157,6 +159,8 @@ def merge_moments(many: Sequence[Moments], limit: int) -> Moments:
 def moments_of(block: Block, limit: int, weights: Array | None = None) -> Moments:
     """The moments of one block, under its own weights unless others are given."""
     layout, log_weights = block.layout, 0.0
+    block.check_shape(layout.width, layout.code_width)
+    block.check_codes(block.labels.sizes)
     weights = block.weights if weights is None else weights
     if layout.weight >= 0:
         log_weights = float(np.log(block.column(layout.weight), dtype=np.float64).sum())

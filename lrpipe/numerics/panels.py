@@ -68,6 +68,11 @@ def extremes_of(matrix: Array) -> Array:
     return np.array([low, high, missing], dtype=np.float64)
 
 
+def code_ranges(codes: Array) -> tuple[Array, Array]:
+    """Each column's least code, or 0 if that is less, and its greatest, or -1."""
+    return _down_columns(np.minimum, codes, 0), _down_columns(np.maximum, codes, -1)
+
+
 def _down_columns(reduction: np.ufunc, panel: Array, start: float) -> Array:
     whole, width = len(panel) // 64 * 64, panel.shape[1]
     if whole and width > 1 and panel.flags.c_contiguous:  # NumPy vectorises along rows, so make them long

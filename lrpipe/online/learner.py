@@ -76,10 +76,10 @@ class Learner:
         learner.kinds, learner.design = stored.kinds, stored.design
         for key in stored.keys:
             learner.slot(key, True)
-        core, terms = np.frombuffer(stored.core, "<f8"), np.frombuffer(stored.terms, "<f8")
-        if (core.size, terms.size) == (learner.core.size, 8 * len(learner.slots)):
-            learner.core[:] = core.reshape(-1, k.CAPACITY)
-            learner.terms[: len(stored.keys)] = terms.reshape(-1, 8)
+        sizes = (len(stored.core), len(stored.terms), len(stored.keys))
+        if sizes == (learner.core.nbytes, learner.terms[: len(learner.slots)].nbytes, len(learner.slots)):
+            learner.core[:] = np.frombuffer(stored.core, "<f8").reshape(-1, k.CAPACITY)
+            learner.terms[: len(stored.keys)] = np.frombuffer(stored.terms, "<f8").reshape(-1, 8)
             size = learner.core[k.HEAD, k.SIZE]
             columns = np.concatenate([learner.core[k.COMPANION], learner.terms[:, k.COLUMN]])
             if size <= k.CAPACITY and ((columns >= 0) & (columns < size)).all():

@@ -35,8 +35,9 @@ class Coordinates:
         return self.width + len(self.level_scales)
 
     def rows(self, block: Block) -> tuple[Array, Array, Array]:
-        """The dense cells, slots and entries that the update kernel takes. `block` must be recoded."""
+        """The dense cells, slots and entries that the update kernel takes."""
         basis, side = self.basis, len(self.dense)
+        block = basis.admit(block)
         cells: Array = (np.empty if side == basis.dense else np.zeros)((len(block), side), self.dtype)
         shifted_rows(block.values, basis.shift, basis.gaps, self.number_scales, cells)
         scales = basis.layout.scale_array

@@ -73,6 +73,7 @@ def _solve_by_qr(problem: Problem, rows: Rows) -> Solution:
 def _precise_sums(basis: Basis, theta: Array, blocks: Iterator[Block]) -> tuple[Array, float]:
     sums, squares = np.zeros((2, basis.size)), 0.0
     for block in blocks:
+        basis.check_gaps(block)
         squares += kernels.precise_gradient(*row_arguments(basis, block), block.weights, theta, sums)
     return sums, squares
 

@@ -29,7 +29,7 @@ def _robust_products(problem: Problem, solution: Solution, blocks: Iterator[Bloc
             scores = problem.expand(block)[:, :-1] @ whitener * scale[:, None]
             meat += scores.T @ scores
         return meat
-    recoded = (block.recoded(problem.basis.labels) for block in blocks)
+    recoded = map(problem.basis.admit, blocks)
     squared = ((block, (solution.linear.residuals(block) * block.weights_or_ones()) ** 2) for block in recoded)
     moments = accumulate((moments_of(block, size, weights) for block, weights in squared), size)
     if moments is not None:
@@ -50,7 +50,8 @@ def _cluster_scores(linear: Linear, budget: int, blocks: Iterator[Block]) -> lis
     found: list[Scores] = []
     for block in blocks:
         clusters = block.cluster_labels
-        block = block.recoded(linear.basis.labels)
+        linear.basis.check_gaps(block)
+        block.check_codes(block.labels.sizes)
         sums = _score_table(clusters, linear.basis.size, budget)
         weighted = linear.residuals(block) * block.weights_or_ones()
         kernels.add_scores(*row_arguments(linear.basis, block), weighted, sums)
