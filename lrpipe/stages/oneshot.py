@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import secrets
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -16,10 +17,11 @@ from lrpipe.model.fitted import Fitted
 from lrpipe.numerics.block import Block
 from lrpipe.numerics.sampling import FOLDS
 from lrpipe.runtime import paths, progress
-from lrpipe.runtime.engine import Engine
+from lrpipe.runtime.engine import Engine, read_ahead
 from lrpipe.runtime.errors import InputError
 from lrpipe.runtime.settings import Settings
 from lrpipe.sources.dataset import all_opened, design_for, parts_by_origin
+from lrpipe.sources.files import File
 from lrpipe.sources.parts import EncodedPart, Split
 from lrpipe.stages.budget import check_disk, moment_limit, plan_memory
 from lrpipe.stages.ingest import Shuffle, store_drops, stored_bytes
@@ -27,6 +29,8 @@ from lrpipe.stages.pool import TRAINING, Pool
 from lrpipe.stages.summary import summarise
 from lrpipe.stages.train import Training, train
 from lrpipe.store.drop import StoredDrop
+
+REMOTE_CHECKS = 16  # requests in flight when asking whether files have changed
 
 Drops = Sequence[Sequence[EncodedPart]]
 
@@ -64,7 +68,8 @@ def _shuffled(design: Design, drops: Drops, limit: int, engine: Engine, folder: 
         tallies.append(result[1])
     pool = Pool(engine, kept, np.ones(len(kept)), limit)
     sample = pool.sample(TRAINING).block
-    return Training(design, pool.moments()[:FOLDS], limit, pool.rows(TRAINING), sample, Tally.sum(tallies))
+    folds = pool.moments()[:FOLDS]
+    return Training(design, folds, limit, pool.rows(TRAINING), sample, Tally.sum(tallies), copied=True)
 
 
 @contextlib.contextmanager
@@ -93,17 +98,50 @@ def gathered(
             yield summarise(design, parts, folds, limit, engine, spool=folder)
 
 
+def _change_time(file: File) -> int | None:
+    """Of a local file. Unlike the modification time, no writer can set it back."""
+    with contextlib.suppress(OSError):
+        return None if paths.is_remote(file.url) else os.stat(file.url).st_ctime_ns
+    return None
+
+
+class _Unchanged:
+    """Refuses, at the end of a `with` block, files that have changed since it was made.
+
+    A change also takes the place of an error from the block, since it is then the likely cause.
+    """
+
+    def __init__(self, origins: Sequence[Any]) -> None:
+        self._change_times = {origin: _change_time(origin) for origin in origins if isinstance(origin, File)}
+
+    def __enter__(self) -> None:
+        """The files were noted when this was made."""
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            return
+        files = list(self._change_times)
+        remote = any(paths.is_remote(file.url) for file in files)
+        verdicts = read_ahead(File.unchanged, files, REMOTE_CHECKS) if remote else map(File.unchanged, files)
+        for file, unchanged in zip(files, verdicts):
+            if not unchanged or _change_time(file) != self._change_times[file]:
+                raise InputError(
+                    f"{file.shown} changed while it was being read. Fit again once nothing is writing to it."
+                ) from None
+
+
 def fit_data(origins: Sequence[Any], settings: Settings, engine: Engine) -> Fit:
     seconds = dict.fromkeys(("ingest", "shuffle", "train"), 0.0)
+    unchanged = _Unchanged(origins)
     with contextlib.ExitStack() as stack:
-        with progress.timed(seconds, "ingest"):
+        with progress.timed(seconds, "ingest"), unchanged:
             design, levels = design_for(origins, settings)
 
             def open_drops(split: Split | None) -> Drops:
                 return all_opened(parts_by_origin(origins, design, settings, engine, split))
 
             training = stack.enter_context(gathered(design, levels, open_drops, settings, engine))
-        with progress.timed(seconds, "train"):
+        with progress.timed(seconds, "train"), contextlib.nullcontext() if training.copied else unchanged:
             model = train(training, settings)
     assert training.sample is not None
     return Fit(model, training.tally, training.sample, seconds)

@@ -98,4 +98,4 @@ def summarise(
         strip = [replace(each, labels=labels) for task in recoded for each in task]
         rows = Rows(engine, layout, [strip], mapped=not paths.is_remote(spool))
     sample = Block.join(found.sample) if found.sample else Block.empty(layout)
-    return Training(design, found.folds, limit, rows, sample, found.tally)
+    return Training(design, found.folds, limit, rows, sample, found.tally, copied=bool(spool))

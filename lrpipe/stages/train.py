@@ -40,6 +40,7 @@ class Training:
     start: Linear | None = None
     checkpoint: Checkpoint | None = None
     underdetermined: bool = False  # whether to accept fewer rows than terms, aliasing the last ones
+    copied: bool = False  # whether `rows` are a temporary copy, so that their files are not read again
 
     def problem(self, settings: Settings) -> Problem:
         moments = merge_moments(self.folds, self.limit)
