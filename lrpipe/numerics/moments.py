@@ -66,6 +66,20 @@ class Moments:
     def target_mean(self) -> float:
         return float(self.basis.shift[-1] + self.gram[0, self.basis.target] / self.weight)
 
+    @property
+    def used_size(self) -> int:
+        """The columns of the basis, less the levels that no row has."""
+        return self.basis.dense + int(np.count_nonzero(self.tally[:, 0]))
+
+    def without_unused_levels(self) -> "Moments":
+        basis = self.basis
+        used = np.concatenate([np.ones(basis.dense, bool), self.tally[:, 0] > 0])  # (columns of the basis,)
+        if used.all():
+            return self
+        labels = Labels([each.filter(used[basis.levels(f)]) for f, each in enumerate(basis.labels.lists)])
+        gram = self.gram[np.ix_(used, used)] if self.complete else self.gram
+        return replace(self, basis=replace(basis, labels=labels), gram=gram, tally=self.tally[used[basis.dense :]])
+
     def target_squares(self, about: float) -> float:
         """Σ weight × (target - about)²."""
         t, offset = self.basis.target, self.basis.shift[-1] - about
@@ -157,7 +171,18 @@ def merge_moments(many: Sequence[Moments], limit: int) -> Moments:
 
 
 def moments_of(block: Block, limit: int, weights: Array | None = None) -> Moments:
-    """The moments of one block, under its own weights unless others are given."""
+    """The moments of one block, under its own weights unless others are given.
+
+    Labels outlast their rows, as after a filter. Those that no row uses do not count toward `limit`.
+    """
+    moments = _moments_of_all_labels(block, limit, weights)
+    if moments.used_size > limit:  # too wide anyway, and blocks that keep their shared labels merge faster
+        return moments
+    used = moments.without_unused_levels()
+    return used if used.complete else _moments_of_all_labels(block.recoded(used.basis.labels), limit, weights)
+
+
+def _moments_of_all_labels(block: Block, limit: int, weights: Array | None) -> Moments:
     layout, log_weights = block.layout, 0.0
     block.check_shape(layout.width, layout.code_width)
     block.check_codes(block.labels.sizes)

@@ -133,10 +133,10 @@ class Pool:
             tasks = [new] if len(new) == 1 or new[0][0].moments([0])[0].wide else [[each] for each in new]
             merged.append(self.engine.reduce(functools.partial(_total, self.limit), tasks, merge, READING_BYTES))
         groups = merge(merged)
-        # Moments stored under a smaller --memory may lack products that now fit.
-        if all(each.complete for each in groups) or max(each.basis.size for each in groups) > self.limit:
+        # Moments stored under a smaller limit may lack products that now fit.
+        if all(each.complete for each in groups) or max(each.used_size for each in groups) > self.limit:
             return groups
-        levels = sum(Labels.union([each.basis.labels for each in groups]).sizes)
+        levels = sum(Labels.union([each.without_unused_levels().basis.labels for each in groups]).sizes)
         return self.read_moments(range(GROUPS)) if levels + groups[0].basis.dense <= self.limit else groups
 
     def sample(self, groups: tuple[int, ...], earlier: Sample | None = None) -> Sample:
