@@ -11,6 +11,7 @@ from lrpipe.runtime.errors import LrpipeError
 from lrpipe.runtime.settings import Settings, parse_size
 
 LEVEL_BYTES = 400  # in a task: the label, its hash tables and its sums
+GRADIENT_COLUMNS = 800  # complete moments of this many fit the least memory that any job is given
 
 
 def _copies(folded: bool) -> int:
@@ -19,7 +20,12 @@ def _copies(folded: bool) -> int:
 
 
 def moment_limit(settings: Settings, folded: bool) -> int:
-    """The most columns for which complete moments fit `--memory`."""
+    """The most columns for which complete moments are kept: as many as fit `--memory`.
+
+    A gradient solver takes other steps with them than without, so its limit must not depend on the memory.
+    """
+    if settings.solver not in ("auto", "exact") and settings.alpha != "auto":
+        return GRADIENT_COLUMNS
     spare = max(0, parse_size(settings.memory) - LIBRARY_BYTES - PREFECT_BYTES)
     return max(300, math.isqrt(spare // (8 * _copies(folded))))
 
