@@ -194,8 +194,23 @@ def _release_memory() -> None:
         trim(0)
 
 
-def single_threaded_blas() -> Any:
-    return _thread_pools("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas")
+def single_threaded_blas() -> Callable[[], None]:
+    """Hold BLAS to one thread. Any thread may call the result to undo that."""
+    pools = _thread_pools("scipy.linalg" in sys.modules)
+    # threadpoolctl ignores other threads until the one that set a limit leaves a `with`, which would undo it.
+    # Leaving one that changes nothing lets go as well.
+    limit = pools.limit(limits=1, user_api="blas")
+
+    def let_go() -> None:
+        with pools.limit():
+            pass
+
+    def restore() -> None:
+        limit.restore_original_limits()
+        let_go()
+
+    let_go()
+    return restore
 
 
 class _SharedBlasLimit:
@@ -208,7 +223,7 @@ class _SharedBlasLimit:
 
     def __enter__(self) -> None:
         with self._lock:
-            self._limits.enter_context(single_threaded_blas())  # each time, since another BLAS may have been loaded
+            self._limits.callback(single_threaded_blas())  # each time, since another BLAS may have been loaded
             self._engines += 1
 
     def __exit__(self, *error: object) -> None:
