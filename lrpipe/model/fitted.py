@@ -55,6 +55,7 @@ class Descent(msgspec.Struct, frozen=True):
     excess_cost: float | None  # as a share of the optimal cost, where the moments give it
     monitor_at: list[int]  # rows seen
     monitor_cost: list[float]
+    finishing_steps: int = 0  # of conjugate gradient, after a stochastic solver had stalled
 
 
 class PenaltyPath(msgspec.Struct, frozen=True):
