@@ -6,10 +6,13 @@ import numpy as np
 
 from lrpipe.model.fitted import Inference
 from lrpipe.numerics.arrays import Array
+from lrpipe.runtime.errors import counted, listed
 from lrpipe.runtime.settings import Settings
 from lrpipe.solvers.passes import Rows
 from lrpipe.solvers.problem import Problem, Solution
 from lrpipe.solvers.sandwich import cluster_meat, robust_meat
+
+VANISHED = 1e-6  # a sandwich error under this share of the classical one is rounding
 
 
 def has_constant(problem: Problem, solution: Solution) -> bool:
@@ -34,8 +37,10 @@ def total_squares(problem: Problem, solution: Solution) -> float:
     return problem.moments.target_squares(0.0)
 
 
-def infer(problem: Problem, solution: Solution, rows: Rows | None, settings: Settings, origin: Array) -> Inference:
-    """`origin` lays the covariance out as the predictor's columns."""
+def infer(
+    problem: Problem, solution: Solution, rows: Rows | None, settings: Settings, origin: Array
+) -> tuple[Inference, list[str]]:
+    """The inference, and a line for each doubt about its errors. `origin` lays the covariance out as the predictor."""
     assert solution.factor is not None
     count, rank, squares = problem.moments.rows, len(solution.factor.kept), solution.residual_squares
     constant = has_constant(problem, solution)
@@ -44,28 +49,35 @@ def infer(problem: Problem, solution: Solution, rows: Rows | None, settings: Set
     whitener, df_tests = solution.factor.whitener, df_residual
     total = total_squares(problem, solution)
     f_statistic = _ratio(total - squares, df_model * variance)
-    if settings.cluster is None and settings.errors == "classical":
-        root = whitener * math.sqrt(variance)
-    else:
+    root = classical_root = whitener * math.sqrt(variance)
+    unknown = np.zeros(len(problem), bool)
+    checks: list[str] = []
+    if settings.cluster or settings.errors == "robust":
         assert rows is not None
         if settings.cluster:
-            meat, clusters = cluster_meat(problem, solution, rows)
+            meat, clusters, spans = cluster_meat(problem, solution, rows)
             meat, df_tests = meat * clusters / (clusters - 1) * (count - 1), clusters - 1
+            if squares > 0:
+                unknown, checks = _within_clusters(problem, spans)
         else:
             meat = robust_meat(problem, solution, rows) * count
         values, vectors = np.linalg.eigh(meat)
         root = whitener @ (vectors * np.sqrt(np.maximum(values, 0) / (df_residual or math.nan)))
-        f_statistic = _wald(problem, solution, root) if constant == problem.design.intercept else None
+        if not problem.uneven:  # such weights make the classical errors no yardstick
+            unknown |= _errors(problem, root) < VANISHED * _errors(problem, classical_root)
+        unknown[solution.aliased] = False
+        testable = constant == problem.design.intercept and not unknown[problem.columns != 0].any()
+        f_statistic = _wald(problem, solution, root) if testable else None
+    if unknown.any():
+        checks.insert(0, _unknown_errors(problem, unknown, settings))
 
-    errors, lifted = np.linalg.norm(root, axis=1), problem.lift(root)
-    if problem.design.intercept:
-        errors[0] = np.linalg.norm(lifted[0] - problem.shifts @ lifted)
-    errors[solution.aliased] = math.nan
+    errors, lifted = _errors(problem, root), problem.lift(root)
+    errors[unknown] = errors[solution.aliased] = math.nan
     deviance = None
     if squares > 0:
         deviance = count * (math.log(2 * math.pi * squares / count) + 1) - problem.moments.log_weights
     unexplained = _ratio(variance * (count - constant), total)
-    return Inference(
+    inference = Inference(
         kind="clustered" if settings.cluster else settings.errors,
         std_errors=[None if math.isnan(error) else error for error in errors.tolist()],
         df_model=df_model,
@@ -78,6 +90,51 @@ def infer(problem: Problem, solution: Solution, rows: Rows | None, settings: Set
         bic=None if deviance is None else deviance + math.log(count) * rank,
         root=(lifted[origin] * (origin >= 0)[:, None]).astype("<f8").tobytes(),
     )
+    return inference, checks
+
+
+def _errors(problem: Problem, root: Array) -> Array:
+    """Each term's standard error under the covariance root·rootᵀ, with the intercept taken at zero."""
+    errors: Array = np.linalg.norm(root, axis=1)
+    if problem.design.intercept:
+        lifted = problem.lift(root)
+        errors[0] = np.linalg.norm(lifted[0] - problem.shifts @ lifted)
+    return errors
+
+
+def _within_clusters(problem: Problem, spans: Array) -> tuple[Array, list[str]]:
+    """The terms that the clusters cannot give an error, and a line for each factor whose errors they understate.
+
+    The residuals of a level sum to zero. If it lies within one cluster, its own noise cancels from the scores.
+    """
+    basis, design = problem.basis, problem.design
+    unknown, checks = np.zeros(basis.size, bool), []
+    for f, factor in enumerate(design.factors):
+        columns = np.arange(basis.starts[f], basis.starts[f + 1])
+        columns = columns[problem.moments.tally[columns - basis.dense, 0] > 0]
+        confined = int(np.count_nonzero(spans[columns] <= 1))
+        if confined == len(columns):
+            unknown[columns] = True
+            # The baseline level's effect is the intercept, and its slope is that of the number alone.
+            unknown[0] |= factor.scale is None
+            unknown[[1 + j for j, number in enumerate(design.numbers) if number.expr == factor.scale]] = True
+        elif confined:
+            checks.append(
+                f"{factor.name} has {counted(confined, 'level')} found in only one cluster, so the standard errors "
+                "of contrasts with those are too small. Merge rare levels."
+            )
+    return unknown[problem.columns], checks
+
+
+def _unknown_errors(problem: Problem, unknown: Array, settings: Settings) -> str:
+    names = problem.terms.names
+    terms = listed((names[j] for j in np.flatnonzero(unknown)), 3)
+    if settings.cluster:
+        return (
+            f"No standard error for {terms}: each rests on single clusters of {settings.cluster}, which cannot "
+            "show its noise. To test these terms, pass --errors robust in place of --cluster."
+        )
+    return f"No robust standard error for {terms}: each rests on rows that are fitted exactly. Merge rare levels."
 
 
 def _ratio(above: float, below: float) -> float | None:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,12 @@ from lrpipe.solvers.passes import Rows, accumulate
 from lrpipe.solvers.problem import Problem, Solution
 
 Scores = tuple[Labels, Array]  # clusters, and each one's sum of weight × residual × row
+
+
+class Clustered(NamedTuple):
+    meat: Array  # (rank, rank), in whitened terms
+    clusters: int
+    spans: Array  # (columns of the basis,): in how many clusters each has a score
 
 
 def _robust_products(problem: Problem, solution: Solution, blocks: Iterator[Block]) -> Array:
@@ -80,7 +87,7 @@ def _merge_scores(budget: int, results: list[list[Scores]]) -> list[Scores]:
     return [(union, total)]
 
 
-def cluster_meat(problem: Problem, solution: Solution, rows: Rows) -> tuple[Array, int]:
+def cluster_meat(problem: Problem, solution: Solution, rows: Rows) -> Clustered:
     assert solution.factor is not None
     budget = rows.engine.spare_bytes // 6
     each = functools.partial(_cluster_scores, solution.linear, budget)
@@ -89,4 +96,4 @@ def cluster_meat(problem: Problem, solution: Solution, rows: Rows) -> tuple[Arra
     if clusters < 2:
         raise InputError("--cluster needs at least two clusters, and its column has one value. Choose another.")
     scores = sums[:, :-1] @ problem.lift(solution.factor.whitener)
-    return scores.T @ scores, clusters
+    return Clustered(scores.T @ scores, clusters, np.count_nonzero(sums[:, :-1], axis=0))
