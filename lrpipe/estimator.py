@@ -13,12 +13,15 @@ from lrpipe.model.design import Design, Variable
 from lrpipe.model.expression import Expr
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.linear import Linear
+from lrpipe.numerics.moments import Moments, merge_moments
 from lrpipe.numerics.sampling import FOLDS
 from lrpipe.report.facts import convergence
 from lrpipe.runtime.engine import start_engine
 from lrpipe.runtime.errors import InputError, require
 from lrpipe.runtime.settings import Settings, make_settings
+from lrpipe.solvers.exact import is_ill_conditioned, with_cholesky_root, with_root
 from lrpipe.solvers.passes import merge_groups
+from lrpipe.solvers.problem import Problem
 from lrpipe.sources.matrix import MatrixPart, load_rows, plain_block, row_spans
 from lrpipe.sources.parts import Split
 from lrpipe.stages.budget import moment_limit
@@ -52,6 +55,21 @@ def _predict_rows(linear: Linear, features: Array) -> Array:
 
 def _predict_span(linear: Linear, matrix: Any, span: tuple[int, int]) -> Array:
     return _predict_rows(linear, load_rows(matrix, *span))
+
+
+def _of_arrays(training: Training, features: Any) -> Training:
+    """Columns of float64 may be powers, as `PolynomialFeatures` makes them. float32 has no digits for that."""
+    return replace(training, underdetermined=True, precomputed=features.dtype != np.float32)
+
+
+def _remembered(training: Training, settings: Settings) -> list[Moments]:
+    """What `partial_fit` needs of these rows: their moments, with a root if those lose digits."""
+    if settings.penalised or training.rows is None:
+        return list(training.folds)
+    moments = merge_moments(training.folds, training.limit)
+    if moments.rows and is_ill_conditioned(Problem(training.design, moments, False, training.precomputed)):
+        return [with_root(moments, training.rows)]
+    return [moments]
 
 
 class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -126,7 +144,10 @@ class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             start_engine(settings) as engine,
             gathered(design, 0, lambda split: [MatrixPart.cut(design, arrays, split)], settings, engine) as training,
         ):
-            return self._train(training, settings)
+            training = _of_arrays(training, arrays[0])
+            self._train(training, settings)
+            self._folds: list[Moments] = _remembered(training, settings)
+        return self
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Add rows to those seen so far, and solve exactly from their moments: the optimum of every solver."""
@@ -138,21 +159,25 @@ class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         split, limit = Split(settings.seed, 0.0) if folded else None, moment_limit(settings, folded=False)
         parts = MatrixPart.cut(design, arrays, split, before=sum(fold.rows for fold in earlier))
         with start_engine(settings) as engine:
-            training = summarise(design, parts, FOLDS if folded else 1, limit, engine)
-            folds = merge_groups(limit, [earlier, list(training.folds)])
-            return self._train(replace(training, folds=folds, rows=None, sample=None), settings)
+            training = _of_arrays(summarise(design, parts, FOLDS if folded else 1, limit, engine), arrays[0])
+            batches = [earlier, _remembered(training, settings)]
+            if not settings.penalised:  # batches that are each well-conditioned need not be so together
+                batches = [[with_cholesky_root(fold) for fold in batch] for batch in batches]
+            folds = merge_groups(limit, batches)
+            self._train(replace(training, folds=folds, rows=None, sample=None), settings)
+        self._folds = folds
+        return self
 
-    def _train(self, training: Training, settings: Settings) -> Self:
+    def _train(self, training: Training, settings: Settings) -> None:
         if not any(fold.rows for fold in training.folds):
             raise InputError("Sample weights must contain at least one non-zero number.")
-        fitted = train(replace(training, underdetermined=True), settings)
-        self._folds, self.model_ = list(training.folds), Model(fitted)
+        fitted = train(training, settings)
+        self.model_ = Model(fitted)
         self.coef_ = fitted.linear.theta[1 : 1 + self.n_features_in_].copy()
         self.intercept_ = next(iter(fitted.coefficients.values())) if settings.intercept else 0.0
         self.alpha_, self.n_iter_ = fitted.alpha, fitted.descent.epochs if fitted.descent else 1
         if fitted.descent and not fitted.descent.converged:
             warnings.warn(convergence(fitted), ConvergenceWarning, stacklevel=3)
-        return self
 
     def predict(self, X: Any) -> Any:
         """A NumPy array, or a lazy Dask array if X is one."""

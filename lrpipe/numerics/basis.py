@@ -1,7 +1,7 @@
 """The columns that moments and coefficients are expressed in."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -55,6 +55,10 @@ class Basis:
     def levels(self, factor: int) -> slice:
         return slice(self.starts[factor], self.starts[factor + 1])
 
+    def without_levels(self) -> "Basis":
+        """The dense columns alone."""
+        return replace(self, layout=self.layout._replace(scales=()), labels=Labels())
+
     def columns_in(self, other: "Basis") -> Array:
         """Where each of these columns stands in `other`, or -1."""
         maps = self.labels.maps_to(other.labels)
@@ -89,7 +93,7 @@ class Basis:
         out[:, 1 : 1 + self.layout.numbers] = np.where(missing, 0, numbers)
         out[:, 1 + self.layout.numbers : self.dense] = missing[:, self.gaps]
         codes = block.recoded(self.labels).codes
-        for f, scale in enumerate(block.layout.scales):
+        for f, scale in enumerate(block.layout.scales[: len(self.labels.lists)]):
             rows = np.flatnonzero(codes[:, f] >= 0)
             out[rows, self.starts[f] + codes[rows, f]] = block.values[rows, scale] if scale >= 0 else 1
         return out

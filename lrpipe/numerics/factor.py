@@ -7,6 +7,7 @@ import numpy as np
 from scipy import linalg
 
 from lrpipe.numerics.arrays import Array
+from lrpipe.numerics.moments import triangle
 
 ALIASED = 1e-6  # a column is aliased if earlier ones leave less than this share of its norm
 ALIASED_IF_COMPUTED = 1e-12  # for powers and products, which only QR can tell apart
@@ -67,13 +68,8 @@ def cholesky(gram: Array) -> Factor:
     return Factor(kept[good], upper[np.ix_(good, good)], norms)
 
 
-def triangle(stacked: list[Array]) -> Array:
-    """R of the QR factorisation of matrices stacked on each other: the merge of tall-skinny QR."""
-    return np.asarray(np.linalg.qr(np.vstack(stacked), mode="r"))
-
-
 def from_triangle(upper: Array, norms: Array, thresholds: Array) -> Factor:
-    """The factor from R of all columns. A column is aliased when its pivot is under its threshold."""
+    """The factor from any root of the Gram matrix. A column is aliased when its pivot is under its threshold."""
     kept = np.flatnonzero(norms > 0)
     square = np.vstack([upper[:, kept] / norms[kept], np.zeros((len(kept), len(kept)))])
     square = triangle([square])

@@ -76,4 +76,6 @@ class Linear:
     def squared_error(self, moments: Moments) -> float:
         """Σ weight × residual² over the rows of complete moments."""
         theta = self.on(moments.basis)
+        if moments.root is not None:
+            return float(np.sum((moments.root @ theta) ** 2))
         return max(0.0, float(theta @ moments.gram @ theta))

@@ -24,6 +24,9 @@ class Moments:
 
     With more columns than the caller's limit, `gram` covers only the dense ones and the levels
     keep just their `tally`. Such moments are not `complete`.
+
+    Products square the condition number. Where that loses too much, `root` holds a matrix R with
+    RᵀR = `gram`, from a QR factorisation of the rows. It merges like the rest, but is not stored.
     """
 
     basis: Basis
@@ -33,6 +36,7 @@ class Moments:
     low: Array
     high: Array
     log_weights: float = 0.0
+    root: Array | None = None  # (any, len(gram))
 
     @property
     def complete(self) -> bool:
@@ -78,7 +82,8 @@ class Moments:
             return self
         labels = Labels([each.filter(used[basis.levels(f)]) for f, each in enumerate(basis.labels.lists)])
         gram = self.gram[np.ix_(used, used)] if self.complete else self.gram
-        return replace(self, basis=replace(basis, labels=labels), gram=gram, tally=self.tally[used[basis.dense :]])
+        tally = self.tally[used[basis.dense :]]
+        return replace(self, basis=replace(basis, labels=labels), gram=gram, tally=tally, root=None)
 
     def target_squares(self, about: float) -> float:
         """Σ weight × (target - about)²."""
@@ -89,14 +94,33 @@ class Moments:
         """The moments with every weight multiplied by `factor`."""
         if factor == 1:
             return self
-        return replace(self, gram=self.gram * factor, tally=self.tally * [1, factor, factor])
+        return replace(self, gram=self.gram * factor, tally=self.tally * [1, factor, factor], root=None)
 
     def on(self, basis: Basis, complete: bool = True) -> "Moments":
         """The same moments in a basis that has all of these columns, and perhaps more."""
         side = basis.size if complete and self.complete else basis.dense
         gram, tally = np.zeros((side, side)), np.zeros((basis.size - basis.dense, 3))
         self._add_to(basis, gram, tally)
-        return replace(self, basis=basis, gram=gram, tally=tally)
+        return replace(self, basis=basis, gram=gram, tally=tally, root=None)
+
+    def _move_shift(self, shift: Array, vectors: Array) -> None:
+        """Change `vectors`, which has a row for each column of the basis, to another shift in place."""
+        own = self.basis
+        # A number under the new shift is the old one plus `step` where it is observed.
+        step = own.shift - shift
+        if step.any():
+            numbers = slice(1, 1 + own.layout.numbers)
+            change = np.multiply(step[:, None], vectors[0], out=np.empty_like(vectors[numbers]))
+            change[own.gaps] = step[own.gaps, None] * (vectors[0] - vectors[1 + own.layout.numbers : own.dense])
+            vectors[numbers] += change
+
+    def _root_on(self, basis: Basis) -> Array:
+        assert self.root is not None
+        moved = self.root.copy()
+        self._move_shift(basis.shift, moved.T)
+        root = np.zeros((len(moved), basis.size))
+        root[:, self.basis.columns_in(basis)] = moved
+        return root
 
     def _add_to(self, basis: Basis, gram: Array, tally: Array) -> None:
         own, columns = self.basis, self.basis.columns_in(basis)
@@ -105,12 +129,8 @@ class Moments:
         tally[columns[own.dense :] - basis.dense] += self.tally
         side = own.size if len(gram) == basis.size else own.dense
         moved, columns = self.gram[:side, :side].copy(), columns[:side]
-        # A number under the new shift is the old one plus `step` where it is observed.
-        step, numbers = own.shift - basis.shift, slice(1, 1 + own.layout.numbers)
-        for view in (moved, moved.T) if step.any() else ():
-            change = np.multiply(step[:, None], view[0], out=np.empty_like(view[numbers]))
-            change[own.gaps] = step[own.gaps, None] * (view[0] - view[1 + own.layout.numbers : own.dense])
-            view[numbers] += change
+        self._move_shift(basis.shift, moved)
+        self._move_shift(basis.shift, moved.T)
         if np.array_equal(columns, np.arange(side)):
             gram[:side, :side] += moved
         else:
@@ -152,6 +172,11 @@ class Moments:
         return Moments(basis, rows, gram, tally.reshape(-1, 3), low, high, log_weights)
 
 
+def triangle(stacked: list[Array]) -> Array:
+    """R of the QR factorisation of matrices stacked on each other: the merge of tall-skinny QR."""
+    return np.asarray(np.linalg.qr(np.vstack(stacked), mode="r"))
+
+
 def merge_moments(many: Sequence[Moments], limit: int) -> Moments:
     """The moments of all the rows, shifted to their means. Nothing is ever subtracted."""
     many = [each for each in many if each.rows] or many[:1]
@@ -167,7 +192,9 @@ def merge_moments(many: Sequence[Moments], limit: int) -> Moments:
     gram, tally = np.zeros((side, side)), np.zeros((basis.size - basis.dense, 3))
     for each in many:
         each._add_to(basis, gram, tally)
-    return Moments(basis, sum(m.rows for m in many), gram, tally, low, high, sum(m.log_weights for m in many))
+    rooted = side == basis.size and all(m.root is not None for m in many)
+    root = triangle([m._root_on(basis) for m in many]) if rooted else None
+    return Moments(basis, sum(m.rows for m in many), gram, tally, low, high, sum(m.log_weights for m in many), root)
 
 
 def moments_of(block: Block, limit: int, weights: Array | None = None) -> Moments:
@@ -221,9 +248,12 @@ def _add_levels(block: Block, basis: Basis, weights: Array, gram: Array, tally: 
 def _centres(block: Block) -> Array:
     """A value near each number's mean, which is all that accuracy needs. Constants get their own."""
     low, high, _ = block.extremes[:, : block.layout.numbers]
-    sample = joined(tuple(panel[:: 1 + len(block) // 256] for panel in block.panels))[:, : len(low)].astype(np.float64)
+    step = 1 + len(block) // 256
+    sample = joined(tuple(panel[::step] for panel in block.panels))[:, : len(low)].astype(np.float64)
     seen = ~np.isnan(sample)
-    mean = np.where(seen, sample, 0).sum(axis=0) / np.maximum(seen.sum(axis=0), 1)
+    weights = seen * block.weights[::step, None] if block.layout.weight >= 0 else seen
+    total = weights.sum(axis=0)
+    mean = (np.where(seen, sample, 0) * weights).sum(axis=0) / np.where(total > 0, total, 1)
     return np.where(low <= high, np.minimum(np.maximum(mean, low), high), 0.0)
 
 

@@ -125,12 +125,24 @@ def convergence(model: Fitted) -> str:
     descent = model.descent
     if descent is None:
         return "It was solved directly, so there was nothing to converge."
-    epochs, excess = counted(descent.epochs, "epoch"), descent.excess_cost
+    excess = descent.excess_cost
     distance = "" if excess is None else f", with a cost {100 * excess:.2g}% above the optimum"
+    if model.solver == "exact":
+        return "The lasso did not settle: some features are nearly collinear. Lower --l1-ratio."
+    work = counted(descent.epochs, "epoch")
+    if descent.finishing_steps:
+        work += f" and {counted(descent.finishing_steps, 'step')} of conjugate gradient"
     if descent.converged:
-        return f"Training converged in {epochs}{distance if excess and excess > 1e-12 else ''}."
-    remedy = "Raise --epochs, or leave out the rate." if model.settings.textbook else "Raise --epochs."
-    return f"Training ran out of epochs after {descent.epochs:,} and has not converged{distance}. {remedy}"
+        return f"Training converged in {work}{distance if excess and excess > 1e-12 else ''}."
+    settings = model.settings
+    finding = "has not converged" + (distance or ", as far as can be proved")
+    if settings.epochs == descent.epochs:
+        remedy = "Raise --epochs, or leave out the rate." if settings.textbook else "Raise --epochs, or leave it out."
+        return f"Training ran out of epochs after {descent.epochs:,} and {finding}. {remedy}"
+    remedy = (
+        "Give more --epochs, or leave out the rate." if settings.textbook else "Add --alpha, or use --solver exact."
+    )
+    return f"Training stopped after {work} and {finding}. {remedy}"
 
 
 def quality(model: Fitted, record: Record | None) -> str:

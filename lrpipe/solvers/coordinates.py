@@ -102,7 +102,7 @@ def whitened_coordinates(objective: Objective) -> Coordinates:
     affordable = basis.size <= 64 or (basis.size <= 1024 and moments.rows * basis.size**2 <= WHITENED_LEVELS_FLOPS)
     side = basis.size if moments.complete and affordable else basis.dense
     terms = np.flatnonzero(problem.columns < side)
-    factor = cholesky(objective.hessian(terms))
+    factor = objective.factor if len(terms) == len(objective.known) else cholesky(objective.hessian(terms))
     whitener, ridge = factor.whitener, np.empty(0)
     if objective.alpha:  # a rotation keeps the cost round and makes the penalty diagonal
         ridge, rotation = np.linalg.eigh(whitener.T @ (whitener * objective.ridge[terms, None]))

@@ -10,8 +10,9 @@ from lrpipe.numerics import rows as kernels
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.basis import Basis
 from lrpipe.numerics.block import Block, block_rows, slices
-from lrpipe.numerics.factor import ALIASED, ALIASED_IF_COMPUTED, Factor, cholesky, from_triangle, triangle
+from lrpipe.numerics.factor import Factor, cholesky, from_triangle
 from lrpipe.numerics.linear import Linear, row_arguments
+from lrpipe.numerics.moments import Moments, triangle
 from lrpipe.runtime.engine import TASK_BYTES
 from lrpipe.solvers.passes import Rows
 from lrpipe.solvers.problem import EPSILON, Problem, Solution
@@ -23,7 +24,9 @@ REFINEMENTS = 6
 
 
 def solve_normal(problem: Problem) -> Solution:
-    """From the moments alone."""
+    """From the moments alone: by QR if they have a root, and else by Cholesky."""
+    if problem.moments.root is not None:
+        return _solve_by_qr(problem, problem.moments.root)
     factor = cholesky(problem.gram)
     linear = problem.linear(factor.solve(problem.right))
     return Solution(linear, linear.squared_error(problem.moments), _aliased(factor), factor)
@@ -33,41 +36,99 @@ def _aliased(factor: Factor) -> Array:
     return np.setdiff1d(np.arange(len(factor.norms)), factor.kept)
 
 
-def estimated_error(problem: Problem, solution: Solution) -> tuple[float, float]:
-    """The relative error that the moments leave in the coefficients, and in the residual sum."""
-    assert solution.factor is not None
+def _coefficient_error(problem: Problem, factor: Factor, terms: Array) -> float:
+    """The relative error that the moments leave in the coefficients of these terms, whose factor is given."""
+    squares = problem.moments.squares[problem.columns[terms[factor.kept]]]
+    cancellation = np.max(squares / factor.norms[factor.kept] ** 2, initial=1)  # in centring a column
+    return float(EPSILON * factor.condition**2 * cancellation)
+
+
+def _residual_error(problem: Problem, solution: Solution) -> float:
+    """The relative error that the moments leave in the residual sum."""
     size = float(np.abs(solution.linear.theta) @ np.sqrt(problem.moments.squares)) ** 2
-    return EPSILON * solution.factor.condition**2, EPSILON * size / max(solution.residual_squares, 1e-300)
+    return EPSILON * size / max(solution.residual_squares, 1e-300)
+
+
+def needs_qr(problem: Problem, factor: Factor, terms: Array) -> bool:
+    """Whether the Cholesky factor of these terms has lost too many digits, or perhaps a term."""
+    cheap = problem.moments.rows * len(terms) ** 2 <= CHEAP_QR_FLOPS
+    affordable = (problem.columns < problem.basis.dense) | cheap | problem.uneven
+    # Moments cannot tell an aliased power from a merely ill-conditioned one.
+    doubtful = problem.delicate & problem.live & affordable
+    if doubtful[terms[_aliased(factor)]].any():
+        return True
+    return _coefficient_error(problem, factor, terms) > (TOLERATED_ERROR if cheap else 1e-4)
+
+
+def is_ill_conditioned(problem: Problem) -> bool:
+    """Whether its complete moments need a root to give the model that `solve_exact` gives."""
+    return needs_qr(problem, cholesky(problem.gram), np.arange(len(problem)))
 
 
 def solve_exact(problem: Problem, rows: Rows) -> Solution:
     solution = solve_normal(problem)
-    error, residual_error = estimated_error(problem, solution)
-    count = problem.moments.rows
-    cheap = count * len(problem) ** 2 <= CHEAP_QR_FLOPS
+    assert solution.factor is not None
+    count, terms = problem.moments.rows, np.arange(len(problem))
     one_block = count <= min(block_rows(problem.basis.layout.width), SMALL_ROWS)
     small = one_block and count * len(problem) ** 2 <= CHEAP_QR_FLOPS / 10
-    # Moments cannot tell an aliased power from a merely ill-conditioned one.
-    doubtful = problem.terms.computed & problem.live & (cheap | (problem.columns < problem.basis.dense))
-    if small or doubtful[solution.aliased].any() or error > (TOLERATED_ERROR if cheap else 1e-4):
-        return _refine(problem, _solve_by_qr(problem, rows), rows)
-    return _refine(problem, solution, rows) if max(error, residual_error) > TOLERATED_ERROR else solution
+    if small or needs_qr(problem, solution.factor, terms):
+        return _refine(problem, _solve_by_qr(problem, read_root(problem.moments, rows)), rows)
+    error = max(_coefficient_error(problem, solution.factor, terms), _residual_error(problem, solution))
+    return _refine(problem, solution, rows) if error > TOLERATED_ERROR else solution
 
 
-def _triangle(problem: Problem, blocks: Iterator[Block]) -> Array:
-    upper = np.zeros((1, len(problem) + 1))
-    for block in slices(blocks, problem.basis.size):
-        upper = triangle([upper, problem.expand(block)])
+def _triangle(basis: Basis, blocks: Iterator[Block]) -> Array:
+    upper = np.zeros((1, basis.size))
+    for block in slices(blocks, basis.size):
+        upper = triangle([upper, basis.expand(block) * np.sqrt(block.weights_or_ones())[:, None]])
     return upper
 
 
-def _solve_by_qr(problem: Problem, rows: Rows) -> Solution:
-    upper = rows.reduce("QR", functools.partial(_triangle, problem), triangle, TASK_BYTES)
-    terms, target = upper[:, :-1], upper[:, -1]
-    thresholds = np.where(problem.terms.computed, ALIASED_IF_COMPUTED, ALIASED)
-    factor = from_triangle(terms, np.linalg.norm(terms, axis=0) * problem.live, thresholds)
-    linear = problem.linear(factor.solve(terms.T @ target))
-    return Solution(linear, 0.0, _aliased(factor), factor, by_qr=True)
+def read_root(moments: Moments, rows: Rows) -> Array:
+    """R with RᵀR = the Gram matrix of `moments`, by a tall-skinny QR factorisation of their rows."""
+    basis = moments.basis if moments.complete else moments.basis.without_levels()
+    return rows.reduce("QR", functools.partial(_triangle, basis), triangle, TASK_BYTES)
+
+
+def with_root(moments: Moments, rows: Rows) -> Moments:
+    return replace(moments, root=read_root(moments, rows)) if moments.rows else moments
+
+
+def with_cholesky_root(moments: Moments) -> Moments:
+    """For moments that have lost no digits, so that they can be merged with others that have a root."""
+    if moments.root is not None:
+        return moments
+    gram, target = moments.gram, moments.basis.target
+    # The target goes last, by itself: what the others leave of it is the residual, however small.
+    others = np.delete(np.arange(len(gram)), target)
+    root = cholesky(gram[np.ix_(others, others)]).whitener.T @ gram[others]
+    residual = np.zeros(len(gram))
+    residual[target] = np.sqrt(max(gram[target, target] - root[:, target] @ root[:, target], 0))
+    return replace(moments, root=np.vstack([root, residual]))
+
+
+def _centred(problem: Problem, root: Array, columns: Array) -> Array:
+    centred: Array = root[:, columns] - np.multiply.outer(root[:, 0], problem.centres[columns])
+    return centred
+
+
+def qr_factor(problem: Problem, root: Array, terms: Array) -> Factor:
+    """The factor of these terms, from a root of the moments."""
+    upper = _centred(problem, root, problem.columns[terms])
+    norms = np.linalg.norm(upper, axis=0) * problem.live[terms]
+    return from_triangle(upper, norms, problem.alias_thresholds[terms])
+
+
+def _solve_by_qr(problem: Problem, root: Array) -> Solution:
+    factor = qr_factor(problem, root, np.arange(len(problem)))
+    kept = _centred(problem, root, problem.columns[factor.kept])
+    target = _centred(problem, root, np.array([problem.basis.target]))
+    # With the target as its last column, the triangle holds Qᵀy, and the condition number is never squared.
+    count = len(factor.kept)
+    upper = triangle([np.hstack([kept, target]), np.zeros((1, count + 1))])
+    beta = np.zeros(len(problem))
+    beta[factor.kept] = np.linalg.solve(upper[:count, :count], upper[:count, count])
+    return Solution(problem.linear(beta), float(upper[count, count] ** 2), _aliased(factor), factor, by_qr=True)
 
 
 def _precise_sums(basis: Basis, theta: Array, blocks: Iterator[Block]) -> tuple[Array, float]:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NoReturn, Protocol
+from typing import NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
@@ -12,15 +12,28 @@ from lrpipe.numerics import rows as kernels
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.basis import Basis
 from lrpipe.numerics.block import Block
-from lrpipe.numerics.factor import cholesky
+from lrpipe.numerics.factor import ALIASED, cholesky
 from lrpipe.numerics.linear import Linear, row_arguments
 from lrpipe.runtime.errors import InputError
 from lrpipe.runtime.settings import Settings
+from lrpipe.solvers.exact import needs_qr, qr_factor, read_root
 from lrpipe.solvers.monitor import Monitor
 from lrpipe.solvers.passes import Rows, add_up
 from lrpipe.solvers.problem import Problem, Solution
 
 State = dict[str, Array]
+
+
+class Tolerance(NamedTuple):
+    """Limits on the excess cost, as shares of the optimal cost."""
+
+    estimate: float  # where a solver aims
+    bound: float  # what must be proved for it to have converged
+
+
+class Verdict(NamedTuple):
+    converged: bool  # True only if that is proved
+    excess: float | None  # as a share of the optimal cost, where that is known
 
 
 class Checkpoint(Protocol):
@@ -48,6 +61,10 @@ class Objective:
         # Terms that the moments have all products of. The other levels are known only one factor at a time.
         self.known = np.flatnonzero(problem.columns < len(problem.moments.gram))
         self.factor = cholesky(self.hessian(self.known))
+        self.by_qr = not alpha and needs_qr(problem, self.factor, self.known)
+        if self.by_qr:
+            root = read_root(problem.moments, rows) / np.sqrt(problem.weight)  # the cost is a mean
+            self.factor = qr_factor(problem, root, self.known)
         self.baseline = problem.moments.target_squares(0.0) / (2 * problem.weight)  # the cost at θ = 0
         variance = problem.spreads[problem.basis.target] ** 2
         self.floor = max(1e-10 * variance, 1e-28 * self.baseline, 1e-300)  # below this, a cost is rounding
@@ -73,8 +90,8 @@ class Objective:
         return self._with_penalty(beta, *self._sums(self.problem.theta(beta)))
 
     def at(self, beta: Array) -> tuple[float, Array]:
-        """The same, without a pass where the moments are complete."""
-        if not self.problem.moments.complete:
+        """The same, without a pass where the moments are complete and hold the digits."""
+        if self.by_qr or not self.problem.moments.complete:
             return self.from_rows(beta)
         theta = self.problem.theta(beta)
         sums = self.problem.moments.gram @ theta
@@ -106,10 +123,48 @@ class Objective:
             out[terms] = inverse * gradient[terms] + update * (update @ gradient[terms])
         return out
 
-    def excess(self, cost: float, gradient: Array) -> float:
-        """How far the cost is above its minimum, as a share of that. An estimate unless moments are complete."""
-        above = float(gradient @ self.precondition(gradient)) / 2
+    @functools.cached_property
+    def _least_curvature(self) -> float:
+        """A lower bound on the eigenvalues of the preconditioned Hessian, in directions that are not aliased.
+
+        With complete moments they are all 1. Otherwise, as in the exact solver, a combination of terms is
+        aliased if under `ALIASED` of its norm is left. A ridge gives a better bound: let ρ be the greatest ratio
+        of a level's mean square to its penalty, and F the factors. Then Cauchy-Schwarz gives
+        preconditioner ≤ (2 + (2F + 1)ρ) × Hessian.
+        """
+        problem = self.problem
+        if problem.moments.complete:
+            return 1.0
+        if not self.alpha:
+            return ALIASED**2
+        levels = problem.columns >= len(problem.moments.gram)
+        squares = problem.moments.squares[problem.columns[levels]] / problem.weight
+        with np.errstate(all="ignore"):
+            ratio = float(np.max(squares / self.ridge[levels], initial=0))
+        return max(ALIASED**2, 1 / (2 + (2 * len(problem.design.factors) + 1) * ratio))
+
+    def share(self, above: float, cost: float) -> float:
+        """By how much `cost` is above the optimum, as a share of that. No cost is below 0."""
+        above = min(above, cost)
         return float(above / max(cost - above, self.floor))
+
+    def estimate(self, cost: float, gradient: Array) -> float:
+        """The excess cost if the preconditioner were the Hessian. Unless it is, this can be far too low."""
+        return self.share(float(gradient @ self.precondition(gradient)) / 2, cost)
+
+    def bound(self, cost: float, gradient: Array) -> float:
+        """What the excess cost cannot exceed."""
+        return self.share(float(gradient @ self.precondition(gradient)) / (2 * self._least_curvature), cost)
+
+    def reached(self, cost: float, gradient: Array, tolerance: Tolerance) -> bool:
+        above = float(gradient @ self.precondition(gradient)) / 2
+        close = self.share(above, cost) <= tolerance.estimate
+        return close and self.share(above / self._least_curvature, cost) <= tolerance.bound
+
+    def verdict(self, cost: float, gradient: Array, tolerance: Tolerance) -> Verdict:
+        """What the bound alone proves. The cost and the gradient must be true ones, not from a recurrence."""
+        bound = self.bound(cost, gradient)
+        return Verdict(bound <= tolerance.bound, bound if self.problem.moments.complete else None)
 
     def check(self, cost: float, limit: float = 1e12) -> None:
         if not cost <= limit * max(self.baseline, self.floor):
@@ -122,11 +177,10 @@ class Objective:
         raise InputError(f"Training diverged: the cost {grown}, because the steps are too long. {remedy}.")
 
     def finish(
-        self, beta: Array, cost: float, gradient: Array, epochs: int, tolerance: float, monitor: Monitor
+        self, beta: Array, cost: float, verdict: Verdict, epochs: int, monitor: Monitor, finishing_steps: int = 0
     ) -> Solution:
         self.check(cost, 1.5)
-        excess, complete = self.excess(cost, gradient), self.problem.moments.complete
-        descent = Descent(epochs, excess <= tolerance, excess if complete else None, *monitor.points())
+        descent = Descent(epochs, *verdict, *monitor.points(), finishing_steps)
         dead = np.flatnonzero(~self.problem.live)
         # A given rate updates every column, so collinear ones share their effect and none is aliased.
         collinear = dead if self.settings.textbook else np.delete(self.known, self.factor.kept)

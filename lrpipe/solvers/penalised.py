@@ -1,21 +1,29 @@
 """Ridge, lasso and elastic net from the moments, with their path and its cross-validation."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from lrpipe.model.fitted import PenaltyPath
+from lrpipe.model.fitted import Descent, PenaltyPath
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.factor import cholesky
 from lrpipe.numerics.moments import Moments, merge_moments
 from lrpipe.numerics.updates import coordinate_descent
-from lrpipe.runtime import progress
 from lrpipe.runtime.errors import InputError
 from lrpipe.runtime.settings import Settings
 from lrpipe.solvers.problem import Problem, Solution
 
 PATH_LENGTH = 100
 SHOWN_TERMS = 12
+SWEEP_TOLERANCES = (1e-10, 1e-14, 1e-18, *[1e-26] * 30)  # for each round of coordinate descent
+DUALITY_GAP = 1e-9  # proves an optimum, as a share of its cost
+
+
+class Optimum(NamedTuple):
+    beta: Array  # (terms,)
+    aliased: Array  # positions of terms
+    proved: bool
 
 
 class Quadratic:
@@ -42,7 +50,7 @@ class Quadratic:
         """A column of coefficients over all terms for each alpha."""
         if self.l1_ratio:
             current = np.zeros(len(self.free))
-            columns = np.array([self._descend(alpha, current, [1e-10])[0].copy() for alpha in alphas]).T
+            columns = np.array([self._descend(alpha, current, SWEEP_TOLERANCES[0]).copy() for alpha in alphas]).T
         else:
             values, vectors = np.linalg.eigh(self.gram)
             columns = vectors @ ((vectors.T @ self.right)[:, None] / np.add.outer(np.maximum(values, 0), alphas))
@@ -50,27 +58,66 @@ class Quadratic:
         betas[self.free] = columns / self.scales[:, None]
         return betas
 
-    def solve(self, alpha: float, start: Array | None = None) -> Array:
+    def solve(self, alpha: float, start: Array | None = None) -> Optimum:
+        aliased, proved = np.flatnonzero(~self.problem.live), True
         if self.l1_ratio:
             current = np.zeros(len(self.free)) if start is None else start[self.free] * self.scales
-            found, optimal = self._descend(alpha, current, [1e-10, 1e-14, 1e-18, *[1e-26] * 30], polish=True)
-            if not optimal:
-                progress.note("The lasso did not settle: some features are nearly collinear. Lower --l1-ratio.")
+            found, proved = self._solve_lasso(alpha, current)
         else:
-            found = cholesky(self.gram + alpha * np.eye(len(self.free))).solve(self.right)
+            factor = cholesky(self.gram + alpha * np.eye(len(self.free)))
+            found = factor.solve(self.right)
+            aliased = np.union1d(aliased, np.delete(self.free, factor.kept))  # a penalty may be too slight to help
         beta = np.zeros(len(self.problem))
         beta[self.free] = found / self.scales
+        return Optimum(beta, aliased, proved)
+
+    def _penalties(self, alpha: float) -> tuple[float, float]:
+        return alpha * self.l1_ratio, alpha * (1 - self.l1_ratio)
+
+    def _descend(self, alpha: float, beta: Array, tolerance: float) -> Array:
+        """One round of coordinate descent, in place."""
+        coordinate_descent(self.gram, self.right, *self._penalties(alpha), beta, tolerance * self.variance)
         return beta
 
-    def _descend(self, alpha: float, beta: Array, tolerances: list[float], polish: bool = False) -> tuple[Array, bool]:
-        l1, l2, settled = alpha * self.l1_ratio, alpha * (1 - self.l1_ratio), False
-        for tolerance in tolerances:
-            settled = coordinate_descent(self.gram, self.right, l1, l2, beta, tolerance * self.variance)
-            if polish and (exact := self._on_support(beta, l1, l2)) is not None:
+    def _solve_lasso(self, alpha: float, beta: Array) -> tuple[Array, bool]:
+        l1, l2 = self._penalties(alpha)
+        for tolerance in SWEEP_TOLERANCES:
+            self._descend(alpha, beta, tolerance)
+            if (exact := self._on_support(beta, l1, l2)) is not None:
                 return exact, True
-            if settled and tolerance == tolerances[-1]:
-                break
-        return beta, settled
+            if tolerance == SWEEP_TOLERANCES[-1] and self._gap_is_closed(beta, l1, l2):
+                return beta, True
+            if tolerance != SWEEP_TOLERANCES[0]:
+                self._shrink_support(beta, l1, l2)
+        return beta, self._gap_is_closed(beta, l1, l2)
+
+    def _shrink_support(self, beta: Array, l1: float, l2: float) -> None:
+        """Newton steps in place, each cut short where a coefficient reaches zero and leaves the support.
+
+        Coordinate descent takes for ever to move an effect between near-duplicates. This does it in one step.
+        """
+        while len(active := np.flatnonzero(beta)):
+            current = beta[active]
+            block = self.gram[np.ix_(active, active)] + l2 * np.eye(len(active))
+            downhill = self.right[active] - block @ current - l1 * np.sign(current)
+            step = cholesky(block + 1e-11 * np.diag(block.diagonal())).solve(downhill)  # damped, as it may be singular
+            with np.errstate(divide="ignore"):
+                reach = np.where(step * current < 0, -current / step, np.inf)
+            beta[active] += min(reach.min(), 1) * step
+            if reach.min() >= 1:
+                return
+            beta[active[reach.argmin()]] = 0
+
+    def _gap_is_closed(self, beta: Array, l1: float, l2: float) -> bool:
+        """Whether the duality gap proves `beta` optimal. The dual point is the residual, scaled to be feasible."""
+        problem = self.problem
+        pull = self.right - self.gram @ beta - l2 * beta
+        target = problem.products(problem.moments, np.array([problem.basis.target]))[0, 0] / problem.weight
+        squares = max(0.0, target - beta @ (self.right + pull))  # of the residuals, with the ridge's
+        scale = l1 / max(np.abs(pull).max(initial=0), l1)
+        penalty = l1 * np.abs(beta).sum()
+        gap = (1 - scale) ** 2 * squares / 2 + penalty - scale * (beta @ pull)
+        return bool(gap <= DUALITY_GAP * (squares / 2 + penalty) + 1e-14 * target)
 
     def _on_support(self, beta: Array, l1: float, l2: float) -> Array | None:
         """The exact optimum, if `beta` already has the right signs."""
@@ -119,5 +166,8 @@ def choose_penalty(problem: Problem, folds: Sequence[Moments], settings: Setting
 
 
 def solve_penalised(problem: Problem, alpha: float, settings: Settings, start: Array | None = None) -> Solution:
-    linear = problem.linear(Quadratic(problem, settings).solve(alpha, start))
-    return Solution(linear, linear.squared_error(problem.moments), np.flatnonzero(~problem.live), alpha=alpha)
+    beta, aliased, proved = Quadratic(problem, settings).solve(alpha, start)
+    linear = problem.linear(beta)
+    descent = None if proved else Descent(len(SWEEP_TOLERANCES), False, None, [], [])
+    squares = linear.squared_error(problem.moments)
+    return Solution(linear, squares, aliased, alpha=alpha, descent=descent)

@@ -10,11 +10,12 @@ from lrpipe.model.fitted import Descent, PenaltyPath
 from lrpipe.model.terms import choose_terms
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.block import Block
-from lrpipe.numerics.factor import Factor
+from lrpipe.numerics.factor import ALIASED, ALIASED_IF_COMPUTED, Factor
 from lrpipe.numerics.linear import Linear
 from lrpipe.numerics.moments import Moments
 
 EPSILON = float(np.finfo(np.float64).eps)
+UNEVEN = 1e-4  # weights are uneven if one level's are on average under this share of another's
 
 
 class Problem:
@@ -22,9 +23,11 @@ class Problem:
 
     With an intercept the centres are the means, which keeps large offsets out of every solver.
     Without one they undo the basis's shifts. `beta` is a vector over terms, `theta` over the basis.
+    `precomputed` says that the numbers may be powers and products which the caller made in float64.
     """
 
-    def __init__(self, design: Design, moments: Moments, penalised: bool) -> None:
+    def __init__(self, design: Design, moments: Moments, penalised: bool, precomputed: bool = False) -> None:
+        self._precomputed = precomputed
         self.design, self.moments, self.basis = design, moments, moments.basis
         self.terms = choose_terms(design, moments, penalised)
         self.columns = self.terms.columns
@@ -36,6 +39,11 @@ class Problem:
         variance = squares - self.means**2
         noise = np.maximum(1e-13 * squares, (4 * EPSILON * self.shifts) ** 2)
         self.spreads = np.sqrt(np.where(variance > noise, variance, 0))
+        for levels in self._plain_factors:
+            shares = self.means[levels]
+            if len(shares) and shares.max() > 1 - UNEVEN:  # 1 - share would cancel, so sum the other levels
+                others = np.delete(shares, shares.argmax()).sum()
+                self.spreads[levels.start + shares.argmax()] = np.sqrt(shares.max() * others)
         self.centres = self.means.copy() if design.intercept else -self.shifts
         self.centres[0] = 0
         # Constant columns carry nothing beyond the intercept; without one, only zeros carry nothing.
@@ -44,6 +52,44 @@ class Problem:
 
     def __len__(self) -> int:
         return len(self.columns)
+
+    @property
+    def _plain_factors(self) -> list[slice]:
+        """The columns of each factor that no number multiplies."""
+        return [self.basis.levels(f) for f, scale in enumerate(self.basis.layout.scales) if scale < 0]
+
+    @functools.cached_property
+    def uneven(self) -> bool:
+        """Whether some levels weigh so little that the others only seem to determine a term."""
+        for levels in self._plain_factors:
+            rows, weights, _ = self.moments.tally[levels.start - self.basis.dense : levels.stop - self.basis.dense].T
+            means = weights[rows > 0] / rows[rows > 0]
+            if len(means) and means.min() < UNEVEN * means.max():
+                return True
+        return False
+
+    @functools.cached_property
+    def delicate(self) -> Array:
+        """For each term, whether it can come very close to earlier ones and still be distinct from them."""
+        basis, moments = self.basis, self.moments
+        numbers = slice(1, 1 + len(basis.shift))
+        mean = basis.shift + self.means[numbers]
+        # Only a number with two values, as a dummy has, reaches the greatest variance that its range allows.
+        with np.errstate(invalid="ignore"):
+            dummy = self.spreads[numbers] ** 2 >= (1 - 1e-9) * (mean - moments.low) * (moments.high - mean)
+        by_column = np.zeros(basis.size, bool)
+        by_column[numbers] = np.where(dummy, basis.layout.weight >= 0, self._precomputed)
+        by_column[basis.dense :] = self.uneven
+        delicate: Array = self.terms.computed | by_column[self.columns]
+        return delicate
+
+    @property
+    def alias_thresholds(self) -> Array:
+        """For each term, the share of its norm that earlier ones must leave for QR to keep it."""
+        spreads = self.spreads[self.columns]
+        # A number far from zero was rounded on the scale of its offset.
+        rounding = 4 * EPSILON * np.abs((self.shifts + self.centres)[self.columns]) / np.where(spreads, spreads, np.inf)
+        return np.where(self.delicate, np.clip(rounding, ALIASED_IF_COMPUTED, ALIASED), ALIASED)
 
     def products(self, moments: Moments, columns: Array) -> Array:
         """Weighted cross-products of these centred columns, over moments in the same basis."""

@@ -1,6 +1,7 @@
 """Stochastic and mini-batch gradient descent over streamed buffers."""
 
 import functools
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,14 +11,14 @@ from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.updates import stochastic_steps
 from lrpipe.runtime import progress
 from lrpipe.runtime.engine import TASK_BYTES, read_ahead
+from lrpipe.solvers import batch as full_batch
 from lrpipe.solvers.coordinates import Coordinates, textbook_coordinates, whitened_coordinates
 from lrpipe.solvers.monitor import Monitor
-from lrpipe.solvers.objective import Checkpoint, Objective, State
+from lrpipe.solvers.objective import Checkpoint, Objective, State, Tolerance
 from lrpipe.solvers.problem import Solution
 from lrpipe.solvers.stream import Buffer, Tile, epoch_buffers
 
-TOLERANCE = 2e-4  # where to stop, as a share of the optimal cost
-CLOSE_ENOUGH = 1e-3  # what counts as converged when the epochs run out first
+TOLERANCE = Tolerance(estimate=2e-4, bound=1e-3)
 TILE_CELLS = 600_000
 
 Ready = tuple[Array, Array, Array, Array, bool]  # the kernel's rows and weights; whether a buffer ends here
@@ -132,8 +133,30 @@ def descend_stochastic(objective: Objective, start: Array, checkpoint: Checkpoin
             beta = problem.beta(coordinates.to_theta(point))
             if epoch + 1 == most or (epoch and not settings.epochs):
                 cost, gradient = objective.at(beta)
-                if epoch + 1 == most or objective.excess(cost, gradient) <= TOLERANCE:
-                    return objective.finish(beta, cost, gradient, epoch + 1, CLOSE_ENOUGH, Monitor(1, state))
+                if epoch + 1 == most or objective.estimate(cost, gradient) <= TOLERANCE.estimate:
+                    return _conclude(objective, beta, cost, gradient, state)
+
+
+def _conclude(objective: Objective, beta: Array, cost: float, gradient: Array, state: State) -> Solution:
+    """Judge the last epoch's coefficients.
+
+    Levels that stay codes are not whitened, so steps can stall far from the optimum. The proof on wide
+    data finds that optimum, and it takes their place unless the epochs or the rate were given.
+    """
+    settings, epochs, monitor = objective.settings, int(state["epoch"]), Monitor(1, state)
+    objective.check(cost, 1.5)
+    verdict = objective.verdict(cost, gradient, TOLERANCE)
+    if verdict.converged or settings.epochs or settings.textbook:
+        return objective.finish(
+            beta, cost, full_batch.judge(objective, beta, cost, gradient, TOLERANCE), epochs, monitor
+        )
+    [optimum] = deque(full_batch.towards_optimum(objective, beta, cost, gradient, TOLERANCE.bound / 100), maxlen=1)
+    verdict = full_batch.against_optimum(objective, cost, optimum, TOLERANCE)
+    if verdict.converged:
+        return objective.finish(beta, cost, verdict, epochs, monitor)
+    cost = float(optimum["cost"])
+    verdict = objective.verdict(cost, optimum["gradient"], TOLERANCE)
+    return objective.finish(optimum["beta"], cost, verdict, epochs, monitor, int(optimum["steps"]))
 
 
 def _epoch(trainer: Trainer, objective: Objective, state: State, buffers: list[Buffer], after: int) -> Iterator[State]:

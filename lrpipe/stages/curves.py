@@ -14,8 +14,8 @@ from lrpipe.numerics.sampling import FOLDS
 from lrpipe.runtime import progress
 from lrpipe.runtime.settings import Settings
 from lrpipe.solvers.batch import descend
-from lrpipe.solvers.exact import solve_normal
-from lrpipe.solvers.objective import Objective
+from lrpipe.solvers.exact import is_ill_conditioned, solve_normal, with_root
+from lrpipe.solvers.objective import Objective, Tolerance
 from lrpipe.solvers.passes import merge_groups
 from lrpipe.solvers.penalised import solve_penalised
 from lrpipe.solvers.problem import Problem
@@ -25,6 +25,7 @@ from lrpipe.stages.pool import TRAINING, Pool
 SIZES, WIDE_SIZES = 12, 6
 MET = 0.05  # the curves have met when they are this close, as a share of the cross-validation cost
 ENOUGH = 0.001  # enough rows bring the cross-validation cost this close to its last value
+WIDE_TOLERANCE = Tolerance(estimate=1e-5, bound=1e-3)
 
 Point = tuple[int, Array, Array]  # training rows; the training and the validation cost of each fold
 
@@ -47,9 +48,22 @@ def _fold_costs(
     return round(rows.mean()), training / 2, validation / 2
 
 
+def _needs_roots(problem: Problem, alpha: float) -> bool:
+    """Whether the model came from a QR factorisation, so that the fits to its folds must too."""
+    return not alpha and is_ill_conditioned(problem)
+
+
+def _with_roots(pool: Pool, folds: Sequence[Moments], start: float = 0.0, stop: float = 1.0) -> list[Moments]:
+    """`folds` are the moments of the rows between these shares."""
+    return [with_root(fold, pool.rows([k], start, stop)) for k, fold in enumerate(folds)]
+
+
 def cross_validate(
-    design: Design, folds: Sequence[Moments], alpha: float, settings: Settings
+    pool: Pool, share: float, design: Design, folds: Sequence[Moments], alpha: float, settings: Settings
 ) -> CrossValidation | None:
+    """`folds` are the moments of the leading `share` of the pool's rows."""
+    if _needs_roots(Problem(design, merge_moments(folds, sys.maxsize), bool(alpha)), alpha):
+        folds = _with_roots(pool, folds, stop=share)
     point = _fold_costs(design, folds, folds, alpha, settings)
     return None if point is None else _summary(point[2])
 
@@ -69,11 +83,14 @@ def curve_shares(rows: int, terms: int, count: int) -> list[float]:
 def _points_from_moments(
     pool: Pool, problem: Problem, folds: Sequence[Moments], alpha: float, settings: Settings
 ) -> list[Point | None]:
-    """Each size adds the rows between it and the last, so no row is read twice. The last size reads none."""
+    """Each size adds the rows between it and the last. The last size is the folds themselves."""
     points, prefixes, done = [], list[Moments](), 0.0
+    rooted = _needs_roots(problem, alpha)
+    folds = _with_roots(pool, folds) if rooted else folds
     for share in curve_shares(pool.training_rows, len(problem), SIZES):
         if share < 1:
             added = pool.read_moments(TRAINING, done, share)
+            added = _with_roots(pool, added, done, share) if rooted else added
             prefixes, done = merge_groups(pool.limit, [prefixes, added]), share
         points.append(_fold_costs(problem.design, prefixes if share < 1 else folds, folds, alpha, settings))
     return points
@@ -90,7 +107,7 @@ def _points_from_refits(
         if rows.count and folds[-1].rows:
             prefix = Problem(problem.design, rows.moments(0), bool(alpha))
             objective = Objective(prefix, rows, alpha, plain)
-            solution = descend(objective, objective.start(linear), None, "cg", 1e-5)
+            solution = descend(objective, objective.start(linear), None, "cg", WIDE_TOLERANCE)
             linear = solution.linear
             costs = (
                 solution.residual_squares / prefix.weight,

@@ -23,6 +23,7 @@ from lrpipe.store.cache import Checkpoint
 class Trained:
     model: Fitted
     folds: list[Moments]
+    share: float  # of the training rows that it learned from
 
 
 def training_of(update: Update, share: float = 1.0) -> Training:
@@ -60,8 +61,9 @@ def train_model(update: Update, curve: Curve | None) -> Trained:
     if most == "auto":
         most = curve.enough_rows if curve and curve.enough_rows != curve.sizes[-1] else None
     with progress.timed(update.seconds, "train"):
-        training = training_of(update, update.pool.share_of(most) if most and most < update.pool.training_rows else 1.0)
-        return Trained(train(training, update.settings), list(training.folds))
+        share = update.pool.share_of(most) if most and most < update.pool.training_rows else 1.0
+        training = training_of(update, share)
+        return Trained(train(training, update.settings), list(training.folds), share)
 
 
 def evaluate_model(
@@ -71,7 +73,8 @@ def evaluate_model(
     with progress.timed(update.seconds, "evaluate"):
         scores = held_out_scores(model.linear, update.pool, update.totals)
         if all(fold.complete for fold in trained.folds) and len(model.predictor.theta) <= update.limit:
-            return scores, cross_validate(model.design, trained.folds, model.alpha, update.settings)
+            pool, settings = update.pool, update.settings
+            return scores, cross_validate(pool, trained.share, model.design, trained.folds, model.alpha, settings)
         fresh = curve is not None and curve.rows == model.rows
         return scores, CrossValidation(math.sqrt(2 * curve.cv_cost[-1]), None) if curve and fresh else None
 

@@ -40,13 +40,14 @@ class Training:
     start: Linear | None = None
     checkpoint: Checkpoint | None = None
     underdetermined: bool = False  # whether to accept fewer rows than terms, aliasing the last ones
+    precomputed: bool = False  # as for `Problem`
     copied: bool = False  # whether `rows` are a temporary copy, so that their files are not read again
 
     def problem(self, settings: Settings) -> Problem:
         moments = merge_moments(self.folds, self.limit)
         if not moments.rows:
             raise InputError(f"No rows are left to learn from{self._losses()}")
-        problem = Problem(self.design, moments, settings.penalised)
+        problem = Problem(self.design, moments, settings.penalised, self.precomputed)
         if moments.rows < problem.live.sum() and not settings.penalised and not self.underdetermined:
             raise InputError(
                 f"There are {counted(moments.rows, 'row')} to learn from and {len(problem):,} terms{self._losses()} "
@@ -107,7 +108,7 @@ def train(training: Training, settings: Settings) -> Fitted:
         coefficients[0] = linear.intercept(solution.correction)
     classical = solver == "exact" and not solution.alpha and not settings.half_life
     predictor, origin = make_predictor(problem, linear)
-    inference = infer(problem, solution, training.rows, settings, origin) if classical else None
+    inference, doubts = infer(problem, solution, training.rows, settings, origin) if classical else (None, [])
     total = total_squares(problem, solution)
     importance, checks = review(problem, solution, training.sample, settings)
     stochastic_passes = solution.descent.epochs if solution.descent and settings.stochastic else 0
@@ -124,7 +125,7 @@ def train(training: Training, settings: Settings) -> Fitted:
         condition=solution.factor.condition if solution.factor else None,
         passes=1 + (training.rows.passes if training.rows else 0) + stochastic_passes,
         importance=importance,
-        checks=checks,
+        checks=[*doubts, *checks],
         inference=inference,
         descent=solution.descent,
         path=solution.path,
