@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+KERNEL_TESTS := tests/test_kernels.py tests/test_numbers.py tests/test_inference.py tests/test_gradient.py
 
-.PHONY: install demo test lint test-installs test-crashes bench bench-threads constraints
+.PHONY: install demo test lint test-bounds test-installs test-crashes bench bench-threads constraints
 
 install: $(VENV)/.installed
 
@@ -18,6 +19,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+# numba's cache does not record whether a kernel checks its indices, so this run has a cache of its own.
+test-bounds: $(VENV)/.dev
+	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && \
+		NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR="$$cache" $(BIN)/pytest --quiet $(KERNEL_TESTS)
 
 # Installs a wheel and a git URL into new environments, for each Python in PYTHONS, and runs the demo there.
 test-installs: $(VENV)/.dev

@@ -5,6 +5,7 @@ the same bits either way is therefore interpreted until it has done enough work 
 """
 
 import ctypes
+import os
 import threading
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -22,7 +23,8 @@ helpers: list[Callable[..., Any]] = []
 class Kernel(Generic[P, R]):
     def __init__(self, function: Callable[P, R], interpreted_cells: int, fastmath: set[str]) -> None:
         self._function = function
-        self._allowance = interpreted_cells
+        # Whoever asks numba to check bounds wants to test the compiled code.
+        self._allowance = 0 if os.environ.get("NUMBA_BOUNDSCHECK") == "1" else interpreted_cells
         self._fastmath = fastmath
         self.compiled: Callable[P, R] | None = None
 
