@@ -65,6 +65,15 @@ def test_the_estimator_keeps_powers_and_aliases_a_true_duplicate(years):
     np.testing.assert_allclose(model.predict(X), years.best, atol=1e-5)
 
 
+def test_the_estimator_keeps_the_square_of_a_large_number_and_takes_one_pass_for_a_sum():
+    t = np.random.default_rng(0).normal(size=(140_000, 2))
+    x = 3e6 + t[:, 0]
+    model = LinearRegression().fit(np.c_[x, x**2], t[:, 0] ** 2)
+    assert model.coef_[1] == pytest.approx(1, rel=1e-3)
+    fitted = LinearRegression().fit(np.c_[t, t.sum(axis=1)], t[:, 0] ** 2).model_.fitted
+    assert (fitted.aliased, fitted.passes) == (["x2"], 1)
+
+
 @pytest.mark.parametrize("batches", ["shuffled", "one for each year", "after fit"])
 def test_partial_fit_keeps_powers(years, batches):
     model, keys = LinearRegression(), years.year if batches == "one for each year" else years.index % 3

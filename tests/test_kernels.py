@@ -127,20 +127,31 @@ def test_an_edited_online_state_is_refused(edit):
         lrpipe.load("state.json")
 
 
-@pytest.mark.parametrize("files", [1, 130])
-def test_clusters_survive_a_temporary_copy(files):
-    """So many levels occur once that the sample promises too many for the exact solver, and the rows are spooled."""
-    random = np.random.default_rng(0)
-    g = random.permutation(np.r_[random.integers(0, 150, 3000), np.arange(150, 1150)])
-    c = random.integers(0, 4000 if files == 1 else files, len(g))
-    frame = pd.DataFrame({"g": g, "c": c, "a": random.normal(size=len(g))})
-    frame["y"] = 2 * frame.a + np.sin(c) + random.normal(size=len(g))
-    for key, rows in frame.groupby(c % files):
-        write(rows, f"data/{key}.csv")
-    result = cli_json("fit", "data", "--formula", "y ~ a + C(g)", "--cluster", "c")
+def assert_clustered_errors(result, frame):
     X = sm.add_constant(pd.get_dummies(frame[["a", "g"]], columns=["g"], drop_first=True, dtype=float))
-    truth = sm.OLS(frame.y, X).fit(method="qr", cov_type="cluster", cov_kwds={"groups": c})
+    truth = sm.OLS(frame.y, X).fit(method="qr", cov_type="cluster", cov_kwds={"groups": frame.c})
     np.testing.assert_allclose(list(result["std_errors"].values()), truth.bse, rtol=1e-7)
+
+
+def clustered(g, clusters):
+    random = np.random.default_rng(0)
+    a, c = random.normal(size=len(g)), random.integers(0, clusters, len(g))
+    return pd.DataFrame({"g": random.permutation(g), "c": c, "a": a, "y": a + np.sin(c) + random.normal(size=len(g))})
+
+
+def test_more_clusters_than_levels_survive_a_temporary_copy():
+    """So many levels occur once that the sample promises too many for the exact solver, and the rows are spooled."""
+    frame = clustered(np.r_[np.arange(2000) % 20, np.arange(20, 1020)], 4000)
+    result = cli_json("fit", write(frame, "a.csv"), "--formula", "y ~ a + C(g)", "--cluster", "c")
+    assert_clustered_errors(result, frame)
+
+
+def test_a_cluster_in_each_file_survives_a_temporary_copy():
+    frame = clustered(np.r_[np.arange(3000) % 20, np.arange(20, 20_000)], 130)
+    for c, rows in frame.groupby("c"):
+        write(rows, f"data/{c}.csv")
+    result = cli_json("fit", "data", "--formula", "y ~ a + C(g)", "--cluster", "c", "--where", "g < 20")
+    assert_clustered_errors(result, frame[frame.g < 20])
 
 
 def test_overlapping_fits_leave_the_threads_of_blas_as_they_were(monkeypatch):

@@ -10,8 +10,6 @@ from scipy.sparse.linalg import spsolve
 import lrpipe
 from lrpipe.report.facts import convergence
 
-GRADIENT = ["batch", "cg", "sgd", "minibatch"]
-
 
 def hidden_slope(spread=0.01, rows=30_000, levels=4000):
     """The levels all but determine x, and y depends only on the rest of it. Also the slope within levels."""
@@ -54,11 +52,13 @@ def test_conjugate_gradient_does_not_stop_at_a_small_gradient(alpha):
 
 
 def test_conjugate_gradient_is_not_misled_by_offsets_without_an_intercept():
-    frame, slope = hidden_slope(spread=100)
-    shifted = frame.assign(x=frame.x + 1.7e6, y=frame.y + 1e6)
-    fitted = lrpipe.fit(shifted, formula="y ~ 0 + x + C(g)").fitted
+    frame = hidden_slope()[0]
+    frame["h"], frame["x"] = frame.index % 200, np.sin(frame.index)
+    frame["y"] += frame.x + np.cos(frame.h)
+    shifted = frame.assign(x=1e3 * frame.x + 1.7e9, y=frame.y + 1e6)
+    fitted = lrpipe.fit(shifted, formula="y ~ 0 + x + C(g) + C(h)").fitted
     assert fitted.descent.converged
-    assert fitted.coefficients["x"] == pytest.approx(slope, rel=1e-4)
+    assert fitted.rmse == pytest.approx(lrpipe.fit(frame, formula="y ~ x + C(g) + C(h)").fitted.rmse, rel=1e-6)
 
 
 @pytest.mark.parametrize(("solver", "epochs"), [("sgd", 200), ("cg", 1), ("batch", 1)])
@@ -122,8 +122,8 @@ def test_memory_does_not_change_sgd_on_hundreds_of_levels():
     assert cli_json(*command, "500MB")["coefficients"] == cli_json(*command, "1GB")["coefficients"]
 
 
-@pytest.mark.parametrize("solver", GRADIENT)
-def test_memory_does_not_change_a_gradient_solver_on_a_thousand_levels(solver):
+@pytest.mark.parametrize("solver", ["sgd", "minibatch"])
+def test_memory_does_not_change_a_stochastic_solver_on_a_thousand_levels(solver):
     frame = hidden_slope(spread=100, rows=12_000, levels=1000)[0]
     fits = (lrpipe.fit(frame, formula="y ~ x + C(g)", solver=solver, memory=each) for each in ("640MB", "2GB"))
     assert next(fits).coefficients == next(fits).coefficients

@@ -49,13 +49,25 @@ def _residual_error(problem: Problem, solution: Solution) -> float:
     return EPSILON * size / max(solution.residual_squares, 1e-300)
 
 
+def _plainly_dependent(problem: Problem, factor: Factor) -> bool:
+    """Whether the aliased columns of an array cannot be powers, which spares a sum of columns the QR.
+
+    Powers close in on each other by degrees, so the kept ones are ill-conditioned already, unless the
+    offset of a number dwarfs its spread.
+    """
+    if not problem.precomputed or problem.basis.layout.weight >= 0:
+        return False
+    varying = problem.columns[problem.spreads[problem.columns] > 0]
+    return factor.condition < 100 and bool((np.abs(problem.shifts[varying]) < 1e3 * problem.spreads[varying]).all())
+
+
 def needs_qr(problem: Problem, factor: Factor, terms: Array) -> bool:
     """Whether the Cholesky factor of these terms has lost too many digits, or perhaps a term."""
     cheap = problem.moments.rows * len(terms) ** 2 <= CHEAP_QR_FLOPS
     affordable = (problem.columns < problem.basis.dense) | cheap | problem.uneven
     # Moments cannot tell an aliased power from a merely ill-conditioned one.
     doubtful = problem.delicate & problem.live & affordable
-    if doubtful[terms[_aliased(factor)]].any():
+    if doubtful[terms[_aliased(factor)]].any() and not _plainly_dependent(problem, factor):
         return True
     return _coefficient_error(problem, factor, terms) > (TOLERATED_ERROR if cheap else 1e-4)
 

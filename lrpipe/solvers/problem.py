@@ -27,7 +27,7 @@ class Problem:
     """
 
     def __init__(self, design: Design, moments: Moments, penalised: bool, precomputed: bool = False) -> None:
-        self._precomputed = precomputed
+        self.precomputed = precomputed
         self.design, self.moments, self.basis = design, moments, moments.basis
         self.terms = choose_terms(design, moments, penalised)
         self.columns = self.terms.columns
@@ -78,7 +78,7 @@ class Problem:
         with np.errstate(invalid="ignore"):
             dummy = self.spreads[numbers] ** 2 >= (1 - 1e-9) * (mean - moments.low) * (moments.high - mean)
         by_column = np.zeros(basis.size, bool)
-        by_column[numbers] = np.where(dummy, basis.layout.weight >= 0, self._precomputed)
+        by_column[numbers] = np.where(dummy, basis.layout.weight >= 0, self.precomputed)
         by_column[basis.dense :] = self.uneven
         delicate: Array = self.terms.computed | by_column[self.columns]
         return delicate

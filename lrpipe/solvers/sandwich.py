@@ -62,6 +62,9 @@ def _cluster_scores(linear: Linear, budget: int, blocks: Iterator[Block]) -> lis
         sums = _score_table(clusters, linear.basis.size, budget)
         weighted = linear.residuals(block) * block.weights_or_ones()
         kernels.add_scores(*row_arguments(linear.basis, block), weighted, sums)
+        used = sums[:, -1] > 0
+        if 2 * used.sum() < len(used):  # as after a filter; with most in use, shared labels merge faster
+            clusters, sums = Labels([clusters.lists[0].filter(used)]), sums[used]
         found = _merge_scores(budget, [found, [(clusters, sums)]])
     return found
 
