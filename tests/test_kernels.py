@@ -82,6 +82,17 @@ def test_a_file_rewritten_between_passes_is_named(change, options, monkeypatch):
         lrpipe.fit("data", formula="y ~ a + b + g", **options)
 
 
+def test_a_remote_file_is_refused_only_if_it_changes(monkeypatch):
+    url, train = "memory://moving/rows.csv", oneshot.train
+    table().to_csv(url, index=False)
+    assert lrpipe.fit("memory://moving", target="y").fitted.rows == 600
+    monkeypatch.setattr(
+        oneshot, "train", lambda *arguments: table(seed=1).to_csv(url, index=False) or train(*arguments)
+    )
+    with pytest.raises(lrpipe.InputError, match="rows.csv changed"):
+        lrpipe.fit("memory://moving", target="y")
+
+
 def test_a_file_may_change_once_its_rows_are_copied(monkeypatch):
     expected, train = lrpipe.fit(write(table(), "a.csv"), target="y", solver="cg"), oneshot.train
     monkeypatch.setattr(oneshot, "train", lambda *arguments: write(table(seed=1), "a.csv") and train(*arguments))

@@ -6,8 +6,8 @@ import os
 import secrets
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from lrpipe.runtime.engine import Engine, read_ahead
 from lrpipe.runtime.errors import InputError
 from lrpipe.runtime.settings import Settings
 from lrpipe.sources.dataset import all_opened, design_for, parts_by_origin
-from lrpipe.sources.files import File
+from lrpipe.sources.files import File, find_files
 from lrpipe.sources.parts import EncodedPart, Split
 from lrpipe.stages.budget import check_disk, moment_limit, plan_memory
 from lrpipe.stages.ingest import Shuffle, store_drops, stored_bytes
@@ -29,6 +29,8 @@ from lrpipe.stages.pool import TRAINING, Pool
 from lrpipe.stages.summary import summarise
 from lrpipe.stages.train import Training, train
 from lrpipe.store.drop import StoredDrop
+
+R = TypeVar("R")
 
 REMOTE_CHECKS = 16  # requests in flight when asking whether files have changed
 
@@ -105,6 +107,18 @@ def _change_time(file: File) -> int | None:
     return None
 
 
+def _as_asked(file: File) -> File:
+    """The file with the stamp that asking for it gives. Some stores spell that otherwise in a listing."""
+    if not paths.is_remote(file.url) or file.unchanged():
+        return file
+    return replace(file, stamp=find_files([file.url])[0].stamp)
+
+
+def _for_each(function: Callable[[File], R], files: Sequence[File]) -> list[R]:
+    remote = any(paths.is_remote(file.url) for file in files)
+    return list(read_ahead(function, files, REMOTE_CHECKS) if remote else map(function, files))
+
+
 class _Unchanged:
     """Refuses, at the end of a `with` block, files that have changed since it was made.
 
@@ -112,7 +126,8 @@ class _Unchanged:
     """
 
     def __init__(self, origins: Sequence[Any]) -> None:
-        self._change_times = {origin: _change_time(origin) for origin in origins if isinstance(origin, File)}
+        self._files = _for_each(_as_asked, [origin for origin in origins if isinstance(origin, File)])
+        self._change_times = [_change_time(file) for file in self._files]
 
     def __enter__(self) -> None:
         """The files were noted when this was made."""
@@ -120,11 +135,8 @@ class _Unchanged:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, KeyboardInterrupt | SystemExit):
             return
-        files = list(self._change_times)
-        remote = any(paths.is_remote(file.url) for file in files)
-        verdicts = read_ahead(File.unchanged, files, REMOTE_CHECKS) if remote else map(File.unchanged, files)
-        for file, unchanged in zip(files, verdicts):
-            if not unchanged or _change_time(file) != self._change_times[file]:
+        for file, unchanged, noted in zip(self._files, _for_each(File.unchanged, self._files), self._change_times):
+            if not unchanged or _change_time(file) != noted:
                 raise InputError(
                     f"{file.shown} changed while it was being read. Fit again once nothing is writing to it."
                 ) from None
