@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 KERNEL_TESTS := tests/test_kernels.py tests/test_numbers.py tests/test_inference.py tests/test_gradient.py
 
-.PHONY: install demo test lint test-bounds test-installs test-crashes bench bench-threads constraints
+.PHONY: install demo test lint test-bounds test-fuzz test-installs test-crashes bench bench-threads constraints
 
 install: $(VENV)/.installed
 
@@ -28,6 +28,9 @@ test-bounds: $(VENV)/.dev
 # Installs a wheel and a git URL into new environments, for each Python in PYTHONS, and runs the demo there.
 test-installs: $(VENV)/.dev
 	LRPIPE_PYTHONS="$(or $(PYTHONS),$(PYTHON))" $(BIN)/pytest --quiet --numprocesses 2 tests/test_installs.py
+
+test-fuzz: $(VENV)/.dev
+	LRPIPE_FUZZ=$(or $(SEEDS),1000) $(BIN)/pytest --quiet --numprocesses 2 tests/test_fuzz.py
 
 test-crashes: $(VENV)/.dev
 	LRPIPE_CRASHES=50 $(BIN)/pytest --quiet --numprocesses 2 tests/test_crashes.py

@@ -1,13 +1,16 @@
 """The Python interface: fit, load, and what a model can do."""
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 import polars as pl
+from msgspec.structs import replace
 
+from lrpipe.model.design import Design
 from lrpipe.model.fitted import MODEL_FORMAT, MODEL_VERSION, Fitted, decode_stored, encode_stored, format_of
 from lrpipe.model.record import Scores
 from lrpipe.model.sql import to_sql
@@ -18,10 +21,11 @@ from lrpipe.online.learner import ONLINE_FORMAT, Learner
 from lrpipe.report.facts import coefficient_rows, convergence
 from lrpipe.report.terminal import model_summary
 from lrpipe.runtime import paths, progress
-from lrpipe.runtime.engine import start_engine
+from lrpipe.runtime.engine import Engine, start_engine
 from lrpipe.runtime.errors import InputError, counted
 from lrpipe.runtime.settings import READING, RESOURCES, RUN_ONLY, Settings, flag, given_options, make_settings
 from lrpipe.sources.dataset import origins_of
+from lrpipe.sources.designing import with_notation
 from lrpipe.sources.files import BAD_ROWS_NAME
 from lrpipe.stages.evaluate import evaluate_data
 from lrpipe.stages.output import refuse_overwrite, write_bad_rows, write_predictions
@@ -32,6 +36,9 @@ if TYPE_CHECKING:
     import dask.array
 
 Path = str | os.PathLike[str]
+R = TypeVar("R")
+
+_IN_NOTATION = ("decimal", "date_order", "skip_lines")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -80,17 +87,39 @@ class Model:
         given = given_options(options)
         for name in given.keys() & set(Settings.__struct_fields__) - {*READING, *RESOURCES}:
             raise InputError(f"{flag(name)} is an option of training. It cannot change a fitted model.")
-        return make_settings(self.fitted.settings.subset(READING) | {"bad_rows": "error"} | given)
+        # These are in the model's notation, which gives way to a file that plainly has another.
+        inherited = {
+            name: value for name, value in self.fitted.settings.subset(READING).items() if name not in _IN_NOTATION
+        }
+        if "date_order" in given:
+            del inherited["date_format"]
+        return make_settings(inherited | {"bad_rows": "error"} | given)
+
+    def _on(self, origins: list[Any], settings: Settings, engine: Engine, use: Callable[[Fitted], R]) -> R:
+        """The result of `use`, given the model with the notation that these files are to be read in."""
+        trained, design = self.fitted.settings, self.fitted.design
+        notation = design.notation.under(trained.decimal, trained.date_order)
+
+        def under(design: Design) -> R:
+            return use(self.fitted if design == self.fitted.design else replace(self.fitted, design=design))
+
+        return with_notation(origins, replace(design, notation=notation), settings, engine, under)
 
     def _predictions(self, data: Any, interval: float | None, options: dict[str, Any]) -> pl.DataFrame:
         predicting, settings = Predicting(self.fitted, interval), self._settings(options)
         with start_engine(settings) as engine:
-            parts = predicting.parts(origins_of(data, engine), settings, (), engine)
-            results = engine.map(predicting.collect, parts, task_bytes_of(parts))
-        self._remark(Remarks.sum([remarks for _, remarks in results]))
+            origins = origins_of(data, engine)
+
+            def predict(fitted: Fitted) -> list[tuple[list[pl.DataFrame], Remarks]]:
+                parts = Predicting(fitted, interval).parts(origins, settings, (), engine)
+                return engine.map(predicting.collect, parts, task_bytes_of(parts))
+
+            results = self._on(origins, settings, engine, predict)
+        self._remark(predicting, Remarks.sum([remarks for _, remarks in results]))
         return pl.concat([predicting.empty(()), *(frame for frames, _ in results for frame in frames)])
 
-    def _remark(self, remarks: Remarks) -> None:
+    def _remark(self, predicting: Predicting, remarks: Remarks) -> None:
+        predicting.remark()
         write_bad_rows(remarks.tally, paths.absolute(BAD_ROWS_NAME))
         for line in remarks.lines(self.fitted):
             progress.note(line)
@@ -110,11 +139,16 @@ class Model:
         settings, url = self._settings(options), paths.absolute(out)
         with start_engine(settings) as engine:
             origins = origins_of(data, engine)
-            remarks = write_predictions(Predicting(self.fitted, interval), origins, settings, keep, url, engine)
-        self._remark(remarks)
+
+            def write(fitted: Fitted) -> Remarks:
+                return write_predictions(Predicting(fitted, interval), origins, settings, keep, url, engine)
+
+            remarks = self._on(origins, settings, engine, write)
+        self._remark(Predicting(self.fitted, interval), remarks)
         return {
             "rows": remarks.rows,
             "unseen_level_rows": remarks.tally.unseen,
+            "imputed_rows": remarks.tally.imputed,
             "far_outside_rows": remarks.far_rows,
             "rows_without_prediction": remarks.tally.dropped.total(),
             "target": self.fitted.design.target.name,
@@ -125,12 +159,16 @@ class Model:
         """Rows, RMSE, MAE and R² on labelled data, after the model's own filter."""
         settings, design = self._settings(options), self.fitted.design
         with start_engine(settings) as engine:
-            scores, tally = evaluate_data(self.fitted, origins_of(data, engine), settings, engine)
+            origins = origins_of(data, engine, distinct=True)
+            evaluate = functools.partial(evaluate_data, origins=origins, reading=settings, engine=engine)
+            scores, tally = self._on(origins, settings, engine, evaluate)
         write_bad_rows(tally, paths.absolute(BAD_ROWS_NAME))
         if design.where:
             progress.note(f"The model's own --where applies: {design.where.name}")
         if tally.unseen:
             progress.note(f"{counted(tally.unseen, 'row')} had a level not seen in training, and got its mean effect.")
+        if tally.imputed:
+            progress.note(f"{counted(tally.imputed, 'row')} had a missing value, which was imputed.")
         if design.weights:
             progress.note(f"Rows are weighted by {design.weights.name}, in files that have it.")
         if design.transformed:
@@ -165,7 +203,7 @@ def fit(data: Any, *, out: Path | None = None, report: Path | None = None, **opt
         raise InputError(f"{flag(name)} belongs to `lrpipe run`. `fit` learns from all rows, and holds none out.")
     settings = make_settings(options)
     with start_engine(settings) as engine:
-        origins = origins_of(data, engine)
+        origins = origins_of(data, engine, distinct=True)
         for path in filter(None, (out, report)):
             refuse_overwrite(paths.absolute(path), origins)
         result = fit_data(origins, settings, engine)
@@ -178,6 +216,8 @@ def fit(data: Any, *, out: Path | None = None, report: Path | None = None, **opt
 
         with progress.timed(model.seconds, "report"):
             paths.replace(paths.absolute(report), render_report(result.model, None, result.sample).encode())
+    for remark in result.model.design.remarks:
+        progress.note(remark)
     if result.model.descent and not result.model.descent.converged:
         progress.warn(convergence(result.model))
     return model

@@ -36,6 +36,23 @@ def write(frame, path):
     return str(path)
 
 
+def save(content, name="table.dat"):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return name
+
+
+def in_duckdb(model, table, zone="Asia/Tokyo"):
+    """What the exported SQL gives on a data frame or a DuckDB table expression, in a session far from UTC."""
+    import duckdb
+    import pyarrow as pa
+
+    with duckdb.connect() as session:
+        session.execute(f"SET TimeZone = '{zone}'")
+        rows = session.sql(f"FROM {table}") if isinstance(table, str) else session.from_arrow(pa.table(table))
+        return np.array([value for (value,) in rows.select(model.to_sql()).fetchall()], float)
+
+
 def assert_same(found, expected, rel=1e-9):
     """The same terms with the same coefficients. Takes models, results of a run, or mappings."""
     found, expected = (

@@ -1,5 +1,6 @@
 """Coefficients, errors and intervals against statsmodels; penalties against scikit-learn."""
 
+import msgspec
 import numpy as np
 import pandas as pd
 import pytest
@@ -45,6 +46,9 @@ def test_summary_and_intervals_match_statsmodels(frame, errors, weights, copies)
         rtol=1e-9,
     )
     interval = truth.get_prediction(frame[:50]).summary_frame(0.1)[["mean", "obs_ci_lower", "obs_ci_upper"]]
+    if errors != "classical":  # this noise grows with a, so an interval of one width would be wrong
+        assert model.predict_interval(frame[:50], 0.9)["lower"].null_count() == 50
+        model = lrpipe.Model(msgspec.structs.replace(model.fitted, uneven_noise=""))
     np.testing.assert_allclose(model.predict_interval(frame[:50], 0.9), interval, rtol=1e-8)
 
 

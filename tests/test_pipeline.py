@@ -161,7 +161,7 @@ def test_run_with_nothing_held_out_equals_fit(options):
 def test_a_second_identical_run_redoes_nothing(monkeypatch):
     write(table(), "data/a.csv")
     first, before = run(target="y"), snapshot("ws")
-    monkeypatch.setattr("lrpipe.stages.discover._hash_segment", None)
+    monkeypatch.setattr("lrpipe.sources.contents._hash_segment", None)
     second = run(target="y")
     assert (second["status"], second["version"], second["test"]) == ("unchanged", 1, first["test"])
     assert snapshot("ws") == before

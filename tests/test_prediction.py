@@ -4,13 +4,12 @@ import json
 import os
 from pathlib import Path
 
-import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from helpers import SOLVERS, assert_same, table, write
+from helpers import SOLVERS, assert_same, in_duckdb, table, write
 
 import lrpipe
 
@@ -85,10 +84,6 @@ def test_an_edited_model_file_is_refused():
         lrpipe.load("model.json").predict(table())
 
 
-def in_duckdb(model, frame):
-    return duckdb.from_arrow(pa.table(frame)).select(model.to_sql()).fetchnumpy().popitem()[1].astype(float)
-
-
 @pytest.mark.parametrize("missing", ["impute", "drop"])
 @pytest.mark.parametrize(
     "formula",
@@ -101,7 +96,7 @@ def in_duckdb(model, frame):
 def test_sql_equals_predict(formula, missing):
     model, new = lrpipe.fit(trips(), formula=formula, missing=missing), trips(1)
     new.loc[:9, "g"] = "unheard of"
-    np.testing.assert_allclose(np.ma.filled(in_duckdb(model, new), np.nan), model.predict(new), rtol=1e-9, atol=1e-9)
+    np.testing.assert_allclose(in_duckdb(model, new), model.predict(new), rtol=1e-9, atol=1e-9)
 
 
 def test_sql_keeps_any_text_as_text():

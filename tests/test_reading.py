@@ -5,7 +5,6 @@ import gzip
 import io
 import zipfile
 from decimal import Decimal
-from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -14,7 +13,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-from helpers import assert_same, table, write
+from helpers import assert_same, save, table, write
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -100,12 +99,6 @@ FORMS = {
     "Arrow stream": arrow(arrow_stream),
     "xlsx": workbook(),
 }
-
-
-def save(content, name="table.dat"):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return name
 
 
 @pytest.fixture(scope="module")

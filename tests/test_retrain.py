@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, assert_same, retrain, run, snapshot, table, write
+from helpers import ROOT, assert_same, retrain, run, snapshot, stored, table, write
 from lrpipe_flows.demo import OPTIONS
 
 import lrpipe
@@ -276,12 +276,26 @@ def test_stored_formats_of_version_1_open():
     assert_same(updated, run(workspace="fresh", target="rent"))
 
 
+def test_a_version_1_workspace_keeps_its_rollback_quarantine_and_sides():
+    shutil.copytree(FORMATS / "busy", ".", dirs_exist_ok=True)  # the file of its first drop is gone
+    expected, held_out = pd.read_csv("new.csv").expected, set(stored("workspace", True)[:, -1])
+    result = retrain("workspace")
+    assert (result["status"], result["live_version"]) == ("unchanged", 1)
+    assert lrpipe.load("workspace").predict("new.csv") == pytest.approx(expected, rel=1e-12)
+    assert [drop["state"] for drop in admin.status(Workspace("workspace"))["drops"]][2] == "quarantined"
+    with open("data/2.csv", "a") as file:
+        file.write("2024-02-27 10:00:00-05:00,1,no,east,1,6.54321\n")
+    assert retrain("workspace")["drops"]["added"] == ["2.csv"]
+    assert set(stored("workspace", True)[:, -1]) - {6.54321} == held_out
+    assert json.loads(Path("workspace/lrpipe-workspace.json").read_text())["format_version"] == 2
+
+
 @pytest.mark.parametrize("file", ["workspace/lrpipe-workspace.json", "model.json", "online.json"])
 def test_a_newer_format_is_refused(file):
     shutil.copytree(FORMATS, "new")
     path = Path("new", file)
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2, "settings": "changed"}))
-    with pytest.raises(lrpipe.InputError, match="format version 2.*Upgrade lrpipe"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3, "settings": "changed"}))
+    with pytest.raises(lrpipe.InputError, match="format version 3.*Upgrade lrpipe"):
         lrpipe.load(Path("new", file.split("/")[0]))
 
 

@@ -38,7 +38,7 @@ def _option(name: str) -> Callable[[F], F]:
         extra = {"type": click.Choice(typing.get_args(literal))}
     if name == "derive":
         extra |= {"multiple": True, "callback": lambda context, option, values: values or None}
-    elif meta.title == "A,B":
+    elif meta.title in ("A,B", "N,M"):
         extra |= {
             "multiple": True,
             "callback": lambda context, option, values: ",".join(values) if values else None,

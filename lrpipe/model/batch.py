@@ -7,11 +7,19 @@ from typing import Literal, NamedTuple
 import numpy as np
 import polars as pl
 
+from lrpipe.model.notation import FALSE_WORDS, TRUE_WORDS
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.labels import factorise
 
-Kind = Literal["number", "text", "time"]
-Need = tuple[str, Kind]  # a column, and what to read it as
+# What a column can be read as:
+#   number  floats
+#   exact   the same, and also as integers where floats would lose digits
+#   text    labels
+#   code    labels of a column that is not text, where a word such as NA is no label
+#   time    instants
+#   clock   the same as the model's clock shows them
+Kind = Literal["number", "exact", "text", "code", "time", "clock"]
+Need = tuple[str, Kind]
 
 MISSING = "(missing)"  # the level of a category that has no value
 _RESPELLED = {"": MISSING, "true": "True", "TRUE": "True", "false": "False", "FALSE": "False"}
@@ -43,12 +51,26 @@ class Levels(NamedTuple):
         merged, labels = factorise(labels)
         return cls(codes if len(labels) == len(raw) else merged.take(codes), labels)
 
+    def relabelled(self, labels: pl.Series) -> "Levels":
+        """With new labels in place of the old ones. Those that have become equal are merged."""
+        return self if labels.equals(self.labels) else Levels.tidy(self.codes, labels)
+
+    def with_truths(self, false: str, true: str) -> "Levels":
+        """With every word for false and for true spelled as given."""
+        spellings = dict.fromkeys(FALSE_WORDS, false) | dict.fromkeys(TRUE_WORDS, true)
+        return self.relabelled(self.labels.str.to_lowercase().replace_strict(spellings, default=self.labels))
+
     def text(self) -> pl.Series:
         return self.labels.replace(MISSING, None).gather(self.codes)
 
     def missing(self) -> Array | None:
         code = self.labels.index_of(MISSING)
         return None if code is None else self.codes == code
+
+
+def label_of(value: object) -> str:
+    """The label that a cell with this value gets."""
+    return str(Levels.of(pl.Series([value])).labels.str.normalize("NFC")[0])
 
 
 class BadRow(NamedTuple):
@@ -68,12 +90,15 @@ class Batch:
     rows: int
     place: Callable[[int], str]  # names the file and line of a row, for messages
     numbers: dict[str, Array] = field(default_factory=dict)  # NaN where missing
+    long_integers: dict[str, pl.Series] = field(default_factory=dict)  # exact columns that floats cannot hold
     texts: dict[str, Levels] = field(default_factory=dict)
-    times: dict[str, pl.Series] = field(default_factory=dict)
+    times: dict[Need, pl.Series] = field(default_factory=dict)
     kept: dict[str, pl.Series] = field(default_factory=dict)  # passed through as they are
     bad: dict[int, BadRow] = field(default_factory=dict)  # rows to skip, by position
 
-    def series(self, name: str, kind: str) -> pl.Series:
-        if kind == "number":
+    def series(self, name: str, kind: Kind) -> pl.Series:
+        if kind in ("number", "exact"):
             return pl.Series(self.numbers[name].astype(np.float64, copy=False), nan_to_null=True)
-        return self.texts[name].text() if kind == "text" else self.times[name]
+        if kind in ("text", "code"):
+            return self.texts[name].text()
+        return self.times[name, kind]

@@ -8,6 +8,7 @@ import msgspec
 
 from lrpipe.model.batch import Need
 from lrpipe.model.expression import Expr
+from lrpipe.model.notation import FALSE_WORDS, TRUE_WORDS, Notation
 from lrpipe.numerics.block import Layout
 
 JOINER = "\x1f"  # between the levels in the label of an interaction
@@ -20,6 +21,15 @@ class Variable(msgspec.Struct, frozen=True, omit_defaults=True):
     position: int = 0  # of a numeric term among all terms
     categorical: bool = False
     reduced: bool = False  # an unpenalised fit leaves out this variable's first level
+    baseline: str | None = None  # the level that comes first
+    order: tuple[str, ...] = ()  # the levels that come next; any others follow in sorted order
+    listed: bool = False  # whether the user gave `order` as all the levels that there are
+    truths: tuple[str, str] | None = None  # of a yes/no category, the labels of every word for false and for true
+
+    def spelled(self, label: str) -> str:
+        if self.truths and label.lower() in (*FALSE_WORDS, *TRUE_WORDS):
+            return self.truths[label.lower() in TRUE_WORDS]
+        return label
 
 
 class FactorTerm(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -62,6 +72,8 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     split_by: Variable | None = None
     left_out: dict[str, str] = {}  # columns that the defaults passed over, and why
     code_like: tuple[str, ...] = ()  # numeric features that look like codes or identifiers
+    remarks: tuple[str, ...] = ()  # what planning noticed about the columns and the options
+    notation: Notation = Notation()
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -86,6 +98,16 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     def computed(self) -> int:
         """How many columns encoding makes, as opposed to passing them on."""
         return sum(v.expr.column is None for v in self.variables) + sum(len(f.variables) > 1 for f in self.factors)
+
+    @property
+    def has_interactions(self) -> bool:
+        """Whether a category is crossed with anything."""
+        return any(len(factor.variables) > 1 for factor in self.factors)
+
+    @property
+    def reads_clock(self) -> bool:
+        """Whether the time zone matters to it."""
+        return any(kind == "clock" for _, kind in needs_of(self.variables))
 
     def without(self, *roles: str) -> "Design":
         return msgspec.structs.replace(self, **dict.fromkeys(roles))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from lrpipe.model.batch import BadRow, Batch, Levels
+from lrpipe.model.batch import MISSING, BadRow, Batch, Levels
 from lrpipe.model.design import ABSENT, JOINER, Design, FactorTerm, Variable
 from lrpipe.model.expression import evaluate
 from lrpipe.numerics.arrays import Array
@@ -31,6 +31,8 @@ class Tally:
     missing: Counter[str] = field(default_factory=Counter)  # missing or undefined values, by variable
     bad_rows: list[BadRow] = field(default_factory=list)
     unseen: int = 0  # rows with a level that the model in use has not seen
+    imputed: int = 0  # rows that were used though a feature is missing
+    levels: dict[str, set[str]] = field(default_factory=dict)  # some labels of the columns whose type is a guess
 
     @classmethod
     def sum(cls, many: Iterable["Tally"]) -> "Tally":
@@ -39,8 +41,16 @@ class Tally:
             total.dropped.update(each.dropped)
             total.missing.update(each.missing)
             total.unseen += each.unseen
+            total.imputed += each.imputed
             total.keep_bad(each.bad_rows)
+            for column, labels in each.levels.items():
+                total.keep_levels(column, labels)
         return total
+
+    def keep_levels(self, column: str, labels: Iterable[str]) -> None:
+        known = self.levels.setdefault(column, set())
+        if len(known) <= limits.DEFAULT_LEVELS:
+            known.update(labels)
 
     def keep_bad(self, rows: Iterable[BadRow]) -> None:
         self.bad_rows += list(rows)[: limits.BAD_ROWS_WRITTEN - len(self.bad_rows)]
@@ -78,7 +88,11 @@ class Encoder:
 
     def levels(self, variable: Variable) -> Levels:
         column = variable.expr.column
-        return Levels.of(self._computed[variable.expr]) if column is None else self._batch.texts[column]
+        if variable.expr.op == "clock":
+            levels = _computed_levels(self._batch.series(str(column), "clock"))
+        else:
+            levels = _computed_levels(self._computed[variable.expr]) if column is None else self._batch.texts[column]
+        return levels.with_truths(*variable.truths) if variable.truths else levels
 
     def _factor(self, factor: FactorTerm, columns: list[Array]) -> Levels:
         parts = [self.levels(variable) for variable in factor.categories]
@@ -110,10 +124,13 @@ class Encoder:
                 f"{self._batch.place(int(gap.argmax()))}, column {quoted(name)}: the value is missing. "
                 "Fill it in, or pass --missing impute or --missing drop."
             )
-        if gaps and self._design.missing == "drop":
+        if gaps:
             incomplete = functools.reduce(operator.or_, gaps.values())
-            tally.dropped[INCOMPLETE] += int(np.count_nonzero(incomplete))
-            keep &= ~incomplete
+            if self._design.missing == "drop":
+                tally.dropped[INCOMPLETE] += int(np.count_nonzero(incomplete))
+                keep &= ~incomplete
+            else:
+                tally.imputed += int(np.count_nonzero(incomplete))
         return None if keep.all() else np.flatnonzero(keep)
 
     def filtered(self) -> Array:
@@ -144,6 +161,25 @@ class Encoder:
             )
             place = f"{self._batch.place(row)}, column {quoted(self._named[j].name)}"
             raise InputError(f"{place}: {value:g} {problem}. Fix it, or {remedy}.")
+
+
+def unseen_levels(block: Block, known: Labels) -> Array:
+    """(rows, factors): where a row has a label that is not `known`. A missing value is imputed, not unseen."""
+    unseen = np.zeros((len(block), len(known.lists)), bool)
+    for f, found in enumerate(block.labels.maps_to(known)):
+        if (found < 0).any():
+            new = (found < 0) & ~block.labels.lists[f].str.contains(MISSING, literal=True).to_numpy()
+            unseen[:, f] = new[block.codes[:, f]]
+    return unseen
+
+
+def _computed_levels(values: pl.Series) -> Levels:
+    codes, distinct = factorise(values)
+    if distinct.dtype == pl.Datetime:
+        distinct = distinct.dt.to_string("%Y-%m-%d %H:%M:%S%.f").str.strip_suffix(" 00:00:00")
+    elif distinct.dtype.is_float():
+        distinct = distinct.set((distinct == 0).fill_null(False), 0.0)  # -0.0 is no level of its own
+    return Levels.tidy(codes, distinct)
 
 
 def _cross(a: Levels, b: Levels) -> Levels:

@@ -1,12 +1,14 @@
 """The fitted model: plain data, stored as JSON."""
 
 import functools
+from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
 
 from lrpipe.model.design import Design
+from lrpipe.model.unseen import Fallback, Margins
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.basis import Basis
 from lrpipe.numerics.labels import Labels
@@ -16,7 +18,7 @@ from lrpipe.runtime.settings import Settings
 
 S = TypeVar("S", bound=msgspec.Struct)
 
-MODEL_FORMAT, MODEL_VERSION = "lrpipe-model", 1
+MODEL_FORMAT, MODEL_VERSION = "lrpipe-model", 2
 
 
 class Predictor(msgspec.Struct, frozen=True):
@@ -31,6 +33,7 @@ class Predictor(msgspec.Struct, frozen=True):
     high: list[float]
     mean: list[float]  # of every column of the basis
     spread: list[float]  # likewise, the standard deviation
+    margins: list[Margins] = []  # by factor. Without them, as in format version 1, every new label gets `unseen`
 
 
 class Inference(msgspec.Struct, frozen=True):
@@ -81,6 +84,8 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     condition: float | None = None
     passes: int = 1  # over the rows, the one for the moments included
     importance: dict[str, float] = {}  # by feature, the rise in mean squared error if it is dropped
+    baselines: dict[str, str] = {}  # by category, the level that its terms are measured from
+    uneven_noise: str = ""  # what the size of the residuals clearly depends on, if anything
     checks: list[str] = []
     inference: Inference | None = None
     descent: Descent | None = None
@@ -97,9 +102,10 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         basis = Basis(layout, np.array(p.shift), np.array(p.gaps, dtype=np.int64), Labels.from_lists(p.labels))
         sizes = (len(p.theta), len(p.shift), len(p.labels), len(p.unseen))
         # Kernels do not check their indices, so an edited file must not reach them.
-        if sizes != (basis.size, layout.numbers, *[len(layout.scales)] * 2):
+        if sizes != (basis.size, layout.numbers, *[len(layout.scales)] * 2) or len(p.margins) not in (0, len(p.labels)):
             raise InputError("The model file is damaged: its parts differ in size. Fit the model again.")
-        return Linear(basis, np.array(p.theta), np.array(p.unseen))
+        linear = Linear(basis, np.array(p.theta), np.array(p.unseen))
+        return replace(linear, fallback=Fallback(self.design, linear, p.margins)) if p.margins else linear
 
     @property
     def std_errors(self) -> dict[str, float | None] | None:
@@ -134,6 +140,7 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             "coefficients": self.coefficients,
             "std_errors": self.std_errors,
             "aliased": self.aliased,
+            "baselines": self.baselines,
             "r2": self.r2,
             "rmse": self.rmse,
             "alpha": self.alpha,
@@ -173,9 +180,11 @@ def decode_stored(content: bytes, kind: type[S], name: str, version: int, place:
                 f"{place} has format version {stamp.format_version}, and this lrpipe reads up to {version}. "
                 "Upgrade lrpipe to open it."
             )
-        return msgspec.json.decode(content, type=kind)
+        # What version 2 has added has defaults that mean what version 1 meant.
+        return msgspec.structs.replace(msgspec.json.decode(content, type=kind), format_version=version)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise InputError(f"{place} is not an {what}, or is damaged: {error}.") from None
+        unknown = " (an unknown operation)" if "unknown operation" in str(error) else ""
+        raise InputError(f"{place} is not an {what}, or is damaged{unknown}. Restore it, or make it again.") from None
 
 
 def encode_stored(stored: msgspec.Struct) -> bytes:

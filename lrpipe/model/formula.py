@@ -1,123 +1,240 @@
-"""R-style formulas. formulaic only parses them; the expression language gives their terms meaning."""
+"""R-style formulas: their syntax, and the algebra that expands them into terms."""
 
-import ast
 import itertools
-import math
 import re
-from typing import Any
-
-from msgspec.structs import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NoReturn
 
 from lrpipe.model.design import Variable
-from lrpipe.model.language import Parser, Scope, as_category, as_number, kind_of
+from lrpipe.model.language import QUOTED
+from lrpipe.model.variables import Variables
 from lrpipe.runtime import limits
-from lrpipe.runtime.errors import InputError, printable, quoted
+from lrpipe.runtime.errors import InputError, quoted
 
-Term = tuple[Variable, ...]
+Term = tuple[Variable, ...]  # the intercept has no variables
 
-
-def parse_formula(
-    formula: str, scope: Scope, others: list[str], categorical: set[str]
-) -> tuple[Variable, list[Term], bool]:
-    """The target, the terms in R's order, and whether there is an intercept. `.` stands for `others`."""
-    target_terms, terms = _terms(formula, [])
-    if len(target_terms) != 1 or len(target_terms[0].factors) != 1:
-        raise InputError(f"--formula {quoted(formula)} needs one target before the ~. Use I() for arithmetic.")
-    target = _variable(target_terms[0].factors[0], scope, set())
-    target = Variable(target.name, as_number(target.expr))
-    if "." in formula:
-        used = {name for name, _ in target.expr.needs()} if target.name not in scope.columns else {target.name}
-        terms = _terms(formula, [name for name in others if name not in used])[1]
-    slopes = sorted((term for term in terms if str(term) != "1"), key=lambda term: len(term.factors))
-    parsed = [tuple(_variable(factor, scope, categorical) for factor in term.factors) for term in slopes]
-    return target, parsed, len(slopes) < len(terms)
+_OPERATOR = re.compile(r"%in%|\*\*|[-+*/:^~()]")
+_NAME = re.compile(r"`[^`]+`|[\w.\u0300-\u036f]+")
+_WITHIN_CALL = re.compile(rf"{QUOTED}|`[^`]*`|[(){{}}]")
 
 
-def _terms(formula: str, dot: list[str]) -> tuple[list[Any], list[Any]]:
-    from formulaic.errors import FormulaicError
-    from formulaic.parser import DefaultFormulaParser
+@dataclass(frozen=True)
+class Formula:
+    target: Variable
+    terms: list[Term]  # in R's order: main effects first, then interactions by their size
+    intercept: bool
 
+
+def _fail(formula: str, problem: str) -> NoReturn:
+    raise InputError(f"--formula {quoted(formula)} {problem}.")
+
+
+def _tokens(formula: str) -> Iterator[str]:
+    """Operators and variables. A call with all its arguments is one token, and so is anything in braces."""
     if len(formula) > limits.FORMULA_CHARACTERS:
         raise InputError(f"--formula is over the limit of {limits.FORMULA_CHARACTERS:,} characters. Use `.`.")
-    # R writes a power inside I() with ^. Between terms, formulaic takes ^ and ** alike.
-    text = re.sub(r"(`[^`]*`|'[^']*'|\"[^\"]*\")|\^", lambda match: match[1] or "**", formula)
-    parser = DefaultFormulaParser(feature_flags={"twosided"})
-    context = {"__formulaic_variables_available__": dot}
-    try:
-        if _expansion(parser.get_ast(text, context=context), len(dot)) > max(limits.FORMULA_TERMS, 2 * len(dot)):
-            raise InputError(f"--formula expands to over {limits.FORMULA_TERMS:,} terms, which is the limit.")
-        parsed: Any = parser.get_terms(text, context=context)
-        return list(parsed.lhs), list(parsed.rhs)
-    except (FormulaicError, SyntaxError, RecursionError, MemoryError) as error:
-        reason = printable(str(error).split("\n")[0][:150]).rstrip(".")
-        raise InputError(f"--formula {quoted(formula)} cannot be parsed: {reason}.") from None
-    except AttributeError:
-        raise InputError(f'--formula {quoted(formula)} needs a target, as in "y ~ x + z".') from None
+    rest = formula.strip()
+    while rest:
+        operator = _OPERATOR.match(rest)
+        end = operator.end() if operator else _variable_end(formula, rest)
+        yield rest[:end]
+        rest = rest[end:].lstrip()
 
 
-def _expansion(tree: Any, dot: int) -> float:
-    """An upper bound on the terms of a syntax tree, found without expanding it."""
-    total, summands = 0.0, [tree]
-    while summands:
-        node = summands.pop()
-        symbol = node.operator.symbol if hasattr(node, "operator") else None
-        if symbol is None or symbol == ".":
-            total += max(dot, 1) if symbol else 1
-        elif symbol in ("+", "-", "~"):
-            summands += node.args
-        elif symbol == "**":
-            power = str(getattr(node.args[1], "token", "1"))
-            total += min(max(_expansion(node.args[0], dot), 2), 1e6) ** min(int(power) if power.isdigit() else 1, 40)
+def _variable_end(formula: str, text: str) -> int:
+    end = 0
+    while True:
+        if name := _NAME.match(text, end):
+            end = name.end()
+        elif text[end:].lstrip().startswith(("(", "{")):
+            end = _bracket_end(formula, text, end)
+        elif end:
+            return end
         else:
-            sizes = [_expansion(argument, dot) for argument in node.args]
-            total += math.prod(sizes) + (0 if symbol == ":" else sum(sizes))
-    return total
+            _fail(
+                formula, f"holds {quoted(text[0])}. Put arithmetic and tests inside I(), and odd names in `backticks`"
+            )
 
 
-def _variable(factor: Any, scope: Scope, categorical: set[str]) -> Variable:
-    name, forced = str(factor.expr), False
-    if factor.eval_method.value == "lookup":
-        expr, forced = scope[name], scope.resolve(name) in categorical
-    elif factor.eval_method.value == "literal":
-        raise InputError(f"--formula holds the constant {quoted(name)}. Put arithmetic inside I().")
-    else:
-        parser = Parser(scope, name, "--formula")
-        node = parser.tree()
-        match node:
-            case ast.Call(ast.Name("C"), [inner], []):
-                node, forced = inner, True
-        expr = parser.convert(node)
-    if forced or kind_of(expr) == "text":
-        return Variable(name, as_category(expr), categorical=True)
-    return Variable(name, as_number(expr))
+def _bracket_end(formula: str, text: str, start: int) -> int:
+    depth = 0
+    for match in _WITHIN_CALL.finditer(text, start):
+        depth += (match[0] in "({") - (match[0] in ")}")
+        if not depth:
+            return match.end()
+    _fail(formula, "has a bracket that never closes")
 
 
-def choose_contrasts(terms: list[Term], intercept: bool) -> list[Term]:
-    """Mark the categories that drop their first level, so that no term repeats what earlier ones span.
+def has_dot(formula: str) -> bool:
+    """Whether it holds `.`, which stands for all other columns."""
+    return "." in _tokens(formula)
 
-    A term spans each subset of its categories. Those not yet spanned become pieces with every category
-    reduced; then a piece absorbs one with a category less by giving that category all its levels.
-    """
-    spanned: set[tuple[frozenset[str], frozenset[str]]] = {(frozenset(), frozenset())} if intercept else set()
-    coded: list[Term] = []
+
+def parse_formula(formula: str, variables: Variables, others: list[str]) -> Formula:
+    """`.` stands for the columns in `others`, less those that the target is made of."""
+    tokens = list(_tokens(formula))
+    if tokens.count("~") != 1 or tokens[0] == "~":
+        _fail(formula, 'needs a target and one ~, as in "y ~ x + z"')
+    left = [token for token in tokens[: tokens.index("~")] if token not in "()"]
+    if len(left) != 1 or _OPERATOR.fullmatch(left[0]):
+        _fail(formula, "needs one target before the ~. Put arithmetic inside I(), as in I(y - z)")
+    target = variables.target(left[0])
+    dot = [name for name in others if name not in variables.sources(target)]
+    terms = _Expansion(formula, tokens[tokens.index("~") + 1 :], variables, dot).terms()
+    if any(variable.expr == target.expr for term in terms for variable in term):
+        _fail(formula, f"has its target {quoted(target.name)} after the ~ too. Take it out there")
+    return Formula(target, sorted(filter(None, terms), key=len), () in terms)
+
+
+def _key(term: Term) -> frozenset[Variable]:
+    return frozenset(term)
+
+
+def _distinct(terms: Iterable[Term]) -> list[Term]:
+    found: dict[frozenset[Variable], Term] = {}
     for term in terms:
-        numeric = frozenset(v.name for v in term if not v.categorical)
-        names = [v.name for v in term if v.categorical]
-        if len(names) > 8:
-            raise InputError("--formula has an interaction of over 8 categories, which is the limit.")
-        subsets = [each for size in range(len(names) + 1) for each in itertools.combinations(names, size)]
-        pieces = [dict.fromkeys(each, True) for each in subsets if (numeric, frozenset(each)) not in spanned]
-        spanned.update((numeric, frozenset(each)) for each in subsets)
-        while pair := _absorbable(pieces):
-            smaller, larger = pair
-            larger.update(dict.fromkeys(larger.keys() - smaller.keys(), False))
-            pieces.remove(smaller)
-        for piece in pieces:
-            kept = [v for v in term if not v.categorical or v.name in piece]
-            coded.append(tuple(replace(v, reduced=piece.get(v.name, False)) for v in kept))
-    return coded
+        found.setdefault(_key(term), term)
+    return list(found.values())
 
 
-def _absorbable(pieces: list[dict[str, bool]]) -> tuple[dict[str, bool], dict[str, bool]] | None:
-    pairs = itertools.combinations(pieces, 2)
-    return next(((a, b) for a, b in pairs if len(b) == len(a) + 1 and a.items() <= b.items()), None)
+def _name(term: Term) -> str:
+    return ":".join(variable.name for variable in term)
+
+
+class _Expansion:
+    """Reads the right-hand side by recursive descent. From loosest to tightest: + -, then * / %in%, then :, then ^."""
+
+    def __init__(self, formula: str, tokens: list[str], variables: Variables, dot: list[str]) -> None:
+        self._formula = formula
+        self._left = tokens[::-1]
+        self._variables = variables
+        self._dot = dot
+        self._most_terms = max(limits.FORMULA_TERMS, 2 * len(dot))
+        self._depth = 0
+
+    def terms(self) -> list[Term]:
+        terms: list[Term] = self._sum([()]) if self._left else [()]
+        if self._left:
+            _fail(self._formula, f"lacks a + before {quoted(self._left[-1])}. Put names with spaces in `backticks`")
+        return terms
+
+    def _take(self, *wanted: str) -> str | None:
+        return self._left.pop() if self._left and self._left[-1] in wanted else None
+
+    def _sum(self, terms: list[Term]) -> list[Term]:
+        sign = self._take("+", "-") or "+"
+        while sign:
+            while repeated := self._take("+", "-"):
+                sign = "+" if sign == repeated else "-"
+            if self._take("0"):
+                self._refuse_within_brackets()
+                terms = [term for term in terms if term] if sign == "+" else _distinct([(), *terms])
+            elif sign == "+":
+                terms = self._limited(_distinct([*terms, *self._product()]))
+            else:
+                terms = self._without(terms, self._product())
+            sign = self._take("+", "-") or ""
+        return terms
+
+    def _refuse_within_brackets(self) -> None:
+        if self._depth:
+            _fail(self._formula, "removes the intercept inside brackets. Put the - 1 at the end")
+
+    def _without(self, terms: list[Term], removed: list[Term]) -> list[Term]:
+        present = set(map(_key, terms))
+        for term in removed:
+            if not term:
+                self._refuse_within_brackets()
+            elif _key(term) not in present and not self._passed_over(term):
+                _fail(
+                    self._formula,
+                    f"removes {quoted(_name(term))}, which is not among the terms before it. "
+                    "To subtract one column from another, use I()",
+                )
+        gone = set(map(_key, removed))
+        return [term for term in terms if _key(term) not in gone]
+
+    def _passed_over(self, term: Term) -> bool:
+        """Whether it is a column that `.` has left out already."""
+        return len(term) == 1 and has_dot(self._formula) and self._variables.is_column(term[0])
+
+    def _product(self) -> list[Term]:
+        terms = self._interaction()
+        while op := self._take("*", "/", "%in%"):
+            others = self._interaction()
+            if op == "*":
+                terms = _distinct([*terms, *others, *self._crossed(terms, others)])
+            elif op == "/":
+                terms = _distinct([*terms, *self._crossed([_merged(terms)], others)])
+            else:
+                terms = self._crossed(terms, [_merged(others)])
+        return terms
+
+    def _interaction(self) -> list[Term]:
+        terms = self._power()
+        while self._take(":"):
+            terms = self._crossed(terms, self._power())
+        return terms
+
+    def _crossed(self, terms: list[Term], others: list[Term]) -> list[Term]:
+        if len(terms) == 1 and terms == others and len(terms[0]) == 1:
+            self._remark_on_power(terms, 2)
+        if len(terms) * len(others) > 4 * self._most_terms:
+            self._too_many()
+        return self._limited(_distinct(map(_merged, itertools.product(terms, others))))
+
+    def _power(self) -> list[Term]:
+        base = self._operand()
+        if not self._take("^", "**"):
+            return base
+        exponent = self._left.pop() if self._left else ""
+        if not re.fullmatch(r"[1-9][0-9]?", exponent):
+            _fail(self._formula, "needs a small whole number after ^. Put arithmetic inside I()")
+        if len(base) == 1:
+            self._remark_on_power(base, int(exponent))
+            return base
+        terms = base
+        for _ in range(min(int(exponent), len(base)) - 1):
+            terms = self._crossed(terms, base)
+        return terms
+
+    def _remark_on_power(self, base: list[Term], exponent: int) -> None:
+        name = _name(base[0])
+        remark = f"In a formula, {name} crossed with itself is just {name}."
+        if len(base[0]) == 1 and not base[0][0].categorical:
+            remark += f" For its power, write I({name if name.isidentifier() else f'`{name}`'} ** {exponent})."
+        self._variables.scope.remarks.append(remark)
+
+    def _operand(self) -> list[Term]:
+        if self._take("("):
+            self._depth += 1
+            if self._depth > limits.EXPRESSION_DEPTH:
+                _fail(self._formula, f"is over the limit of {limits.EXPRESSION_DEPTH} brackets deep")
+            terms = self._sum([])
+            self._depth -= 1
+            if not self._take(")"):
+                _fail(self._formula, "lacks a + or a closing bracket")
+            return terms
+        if not self._left or _OPERATOR.fullmatch(self._left[-1]):
+            _fail(self._formula, f"lacks a term {f'before {self._left[-1]}' if self._left else 'at its end'}")
+        token = self._left.pop()
+        if token == ".":
+            return [(self._variables.column(name),) for name in self._dot]
+        if token == "1":
+            return [()]
+        if re.fullmatch(r"[0-9.]+", token):
+            _fail(self._formula, f"holds the constant {quoted(token)}. Put arithmetic inside I()")
+        return [(self._variables.feature(token),)]
+
+    def _limited(self, terms: list[Term]) -> list[Term]:
+        if len(terms) > self._most_terms:
+            self._too_many()
+        return terms
+
+    def _too_many(self) -> NoReturn:
+        raise InputError(f"--formula expands to over {limits.FORMULA_TERMS:,} terms, which is the limit.")
+
+
+def _merged(terms: Iterable[Term]) -> Term:
+    return tuple(dict.fromkeys(variable for term in terms for variable in term))

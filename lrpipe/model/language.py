@@ -5,17 +5,16 @@ Python's parser reads the text. Only the node types and functions named here bec
 
 import ast
 import re
-from collections.abc import Mapping
-from datetime import datetime
+import warnings
 from itertools import pairwise
-from typing import Any, NoReturn
+from typing import NoReturn
 
-import polars as pl
-
-from lrpipe.model.batch import Kind, Levels
+from lrpipe.model.batch import label_of
+from lrpipe.model.comparison import Senseless, as_time, compare, elapsed, exactly, number_literal
 from lrpipe.model.expression import Expr
+from lrpipe.model.scope import Scope, as_number, constant, on_clock, type_of
 from lrpipe.runtime import limits
-from lrpipe.runtime.errors import InputError, quoted, suggestion
+from lrpipe.runtime.errors import InputError, counted, quoted, suggestion
 
 _SYMBOLS: dict[type, str] = {
     ast.Add: "+",
@@ -34,48 +33,30 @@ _SYMBOLS: dict[type, str] = {
     ast.And: "and",
     ast.Or: "or",
 }
-_OF_NUMBERS = {"log": 1, "log10": 1, "log1p": 1, "exp": 1, "sqrt": 1, "abs": 1, "floor": 1, "clip": 3}
-_OF_TIMES = ("hour", "weekday", "month", "year")
-_FUNCTIONS = (*_OF_NUMBERS, *_OF_TIMES, "isna", "notna", "I", "Q")
-_LEXEME = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|`([^`]*)`|([&|~])""")
+_OF_NUMBERS = {
+    **dict.fromkeys(("log", "log2", "log10", "log1p", "exp", "sqrt", "sin", "cos", "abs", "floor", "ceil"), 1),
+    **dict.fromkeys(("minimum", "maximum"), 2),
+    "clip": 3,
+}
+_OF_TIMES = ("hour", "weekday", "day", "dayofyear", "month", "year", "date")
+_ARGUMENTS = {
+    **_OF_NUMBERS,
+    **dict.fromkeys((*_OF_TIMES, "isna", "notna", "I"), 1),
+    "power": 2,
+    "round": 2,
+    "where": 3,
+    "between": 3,
+}
+_TRUTHS = {"TRUE": 1, "true": 1, "FALSE": 0, "false": 0}
+QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_LEXEME = re.compile(rf"({QUOTED})|`([^`]*)`|(&&?|\|\|?|~)|\bas\.(factor)\b")
+_WORDS = {"&": " and ", "|": " or ", "~": " not "}
 
 
-def fold_name(name: str) -> str:
-    """Names match whatever their letter case and spacing."""
-    return " ".join(name.split()).casefold()
-
-
-def constant(value: float) -> Expr:
-    return Expr("constant", value=float(value))
-
-
-def kind_of(expr: Expr) -> Kind:
-    if expr.op in ("time", "instant", "wall"):
-        return "time"
-    return "text" if expr.op == "text" or (expr.op == "constant" and isinstance(expr.value, str)) else "number"
-
-
-class Scope:
-    """The columns that expressions may name: those of the data, and derived ones."""
-
-    def __init__(self, kinds: Mapping[str, Kind], source: str) -> None:
-        self.columns = {name: Expr(kind, value=name) for name, kind in kinds.items()}
-        self._source = source
-
-    def resolve(self, name: str) -> str:
-        if name in self.columns:
-            return name
-        alike = [known for known in self.columns if fold_name(known) == fold_name(name)]
-        if len(alike) != 1:
-            raise InputError(f"{self._source} has no column {quoted(name)}. {suggestion(name, self.columns)}")
-        return alike[0]
-
-    def __getitem__(self, name: str) -> Expr:
-        return self.columns[self.resolve(name)]
-
-    def derive(self, definition: str) -> None:
-        name, text = split_definition(definition)
-        self.columns[name] = Parser(self, text, "--derive").parse()
+def derive(scope: Scope, definition: str) -> None:
+    """Add the column that "NAME = EXPR" defines."""
+    name, text = split_definition(definition)
+    scope.columns[scope.find(name) or name] = Parser(scope, text, "--derive").parse()
 
 
 def split_definition(definition: str) -> tuple[str, str]:
@@ -85,146 +66,174 @@ def split_definition(definition: str) -> tuple[str, str]:
     return match[1] or match[2], match[3]
 
 
-def as_number(expr: Expr) -> Expr:
-    """Text columns are read as numbers, so a cell that is none is reported with its place."""
-    if expr.op == "text":
-        return Expr("number", value=expr.value)
-    if kind_of(expr) == "text":
-        raise InputError(f"{quoted(expr.value)} is text where a number is needed. Put column names in `backticks`.")
-    return Expr("epoch", (expr,)) if kind_of(expr) == "time" else expr
+def parse_python(text: str) -> ast.expr | None:
+    """None if the text is no Python expression."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
 
 
-def as_category(expr: Expr) -> Expr:
-    """A bare column is read as it is written, which keeps leading zeros and long identifiers."""
-    return Expr("text", value=expr.value) if expr.column is not None else expr
+def _dotted_name(node: ast.expr) -> str | None:
+    """R's names, such as Sepal.Length, are attributes to Python's parser."""
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    return ".".join([node.id, *reversed(parts)]) if isinstance(node, ast.Name) else None
 
 
 class Parser:
     def __init__(self, scope: Scope, text: str, option: str) -> None:
-        self._scope, self._text, self._option = scope, text.strip(), option
+        self._scope = scope
+        self._text = text.strip()
+        self._option = option
 
     def parse(self) -> Expr:
         return self.convert(self.tree())
 
+    def parse_condition(self) -> Expr:
+        try:
+            return self._condition(self.parse())
+        except Senseless as problem:
+            self.fail(str(problem))
+
     def tree(self) -> ast.expr:
         if len(self._text) > limits.FORMULA_CHARACTERS:
-            self._fail(f"is over the limit of {limits.FORMULA_CHARACTERS:,} characters")
+            self.fail(f"is over the limit of {limits.FORMULA_CHARACTERS:,} characters")
 
         def respell(match: re.Match[str]) -> str:
-            words = {"&": " and ", "|": " or ", "~": " not "}
-            return match[1] or (words[match[3]] if match[3] else f"Q({match[2]!r})")
+            return match[1] or match[4] or (_WORDS[match[3][0]] if match[3] else f"Q({match[2]!r})")
 
-        try:
-            return ast.parse(_LEXEME.sub(respell, self._text).strip(), mode="eval").body
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            self._fail("is not an expression. Compare with ==, and put names with spaces in `backticks`")
+        node = parse_python(_LEXEME.sub(respell, self._text))
+        if node is None:
+            self.fail("is not an expression. Compare with ==, and put names with spaces in `backticks`")
+        return node
 
     def convert(self, node: ast.expr) -> Expr:
-        expr = self._node(node, 0)
-        level, count = [expr], 0
-        for _ in range(limits.EXPRESSION_DEPTH):
-            count += len(level)
-            if count > limits.EXPRESSION_NODES:
-                break
-            if not (level := [argument for each in level for argument in each.args]):
-                return expr
-        self._too_large()
+        try:
+            return self._node(node, 0)
+        except Senseless as problem:
+            self.fail(str(problem))
 
-    def _too_large(self) -> NoReturn:
-        self._fail(f"is over the limit of {limits.EXPRESSION_NODES:,} steps, {limits.EXPRESSION_DEPTH} deep")
-
-    def _fail(self, problem: str) -> NoReturn:
-        raise InputError(f"{self._option}: {quoted(self._text)} {problem}.") from None
+    def fail(self, problem: str) -> NoReturn:
+        ending = "" if problem.endswith((".", "?")) else "."
+        raise InputError(f"{self._option}: {quoted(self._text)} {problem}{ending}") from None
 
     def _node(self, node: ast.expr, depth: int) -> Expr:
-        if depth > limits.EXPRESSION_DEPTH:
-            self._too_large()
+        """Every step is held to the limits, since derived columns can double a tree's size at each."""
+        if depth <= limits.EXPRESSION_DEPTH:
+            expr = self._operation(node, depth)
+            level = [expr]
+            count = 0
+            for _ in range(limits.EXPRESSION_DEPTH):
+                count += len(level)
+                if count > limits.EXPRESSION_NODES:
+                    break
+                level = [argument for each in level for argument in each.args]
+                if not level:
+                    return expr
+        raise Senseless(f"is over the limit of {limits.EXPRESSION_NODES:,} steps, {limits.EXPRESSION_DEPTH} deep")
 
+    def _operation(self, node: ast.expr, depth: int) -> Expr:
         def of(child: ast.expr) -> Expr:
             return self._node(child, depth + 1)
 
         match node:
+            case ast.Name(name) if name in _TRUTHS and name not in self._scope.columns:
+                return constant(_TRUTHS[name])
             case ast.Name(name) | ast.Call(ast.Name("Q"), [ast.Constant(str(name))], []):
                 return self._scope[name]
-            case ast.Constant(str(text)):
+            case ast.Attribute() if (dotted := _dotted_name(node)) and self._scope.find(dotted):
+                return self._scope[dotted]
+            case ast.Constant(str(text)) if text == text.encode(errors="replace").decode():
                 return Expr("constant", value=text)
-            case ast.Constant(int(number) | float(number)) if abs(number) <= limits.MAGNITUDE:
-                return constant(number)
-            case ast.UnaryOp(ast.Not(), operand):
-                return Expr("not", (as_number(of(operand)),))
+            case ast.Constant(int(number) | float(number)):
+                return number_literal(number)
+            case ast.UnaryOp(ast.USub(), ast.Constant(int(number) | float(number))):
+                return number_literal(-number)
             case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
-                factor, inner = -1 if isinstance(sign, ast.USub) else 1, as_number(of(operand))
-                if inner.op == "constant":
-                    return constant(factor * float(inner.value or 0))
-                return Expr("*", (constant(factor), inner))
+                return Expr("*", (constant(-1 if isinstance(sign, ast.USub) else 1), as_number(of(operand))))
+            case ast.UnaryOp(ast.Not(), operand):
+                return Expr("not", (self._condition(of(operand)),))
             case ast.BinOp(left, op, right) if type(op) in _SYMBOLS:
-                a, b = of(left), of(right)
-                if isinstance(op, ast.Sub) and "time" in (kind_of(a), kind_of(b)):
-                    return Expr("elapsed", self._times(a, b))
-                return Expr(_SYMBOLS[type(op)], (as_number(a), as_number(b)))
+                return _arithmetic(_SYMBOLS[type(op)], of(left), of(right))
+            case ast.BinOp(op=ast.BitXor()):
+                raise Senseless("holds ^. Write a power with **")
             case ast.BoolOp(op, values):
-                return Expr(_SYMBOLS[type(op)], tuple(as_number(of(value)) for value in values))
+                return Expr(_SYMBOLS[type(op)], tuple(self._condition(of(value)) for value in values))
             case ast.Compare(left, [ast.In() | ast.NotIn() as op], [ast.List(items) | ast.Tuple(items)]) if items:
-                found = Expr("or", tuple(self._compare("==", of(left), of(item)) for item in items))
+                value = of(left)
+                found = Expr("or", tuple(self._compare("==", value, of(item)) for item in items))
                 return found if isinstance(op, ast.In) else Expr("not", (found,))
             case ast.Compare(left, ops, others) if all(type(op) in _SYMBOLS for op in ops):
                 pairs = zip(ops, pairwise(map(of, [left, *others])))
                 tests = tuple(self._compare(_SYMBOLS[type(op)], *pair) for op, pair in pairs)
                 return tests[0] if len(tests) == 1 else Expr("and", tests)
             case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("np"), name), arguments, []):
-                self._check_function(name)
+                if name not in _ARGUMENTS:
+                    raise Senseless(f"calls {quoted(name)}, which is no function. {suggestion(name, _ARGUMENTS, 40)}")
                 return self._call(name, [of(argument) for argument in arguments])
-            case ast.Call(ast.Attribute(owner, "isna" | "notna" as name), [], []):
-                return self._call(name, [of(owner)])
-        self._fail(f"holds {quoted(ast.unparse(node))}, which is not part of the expression language")
+            case ast.Call(ast.Attribute(owner, "isna" | "notna" | "between" as name), arguments, []):
+                return self._call(name, [of(each) for each in (owner, *arguments)])
+        raise Senseless("holds something that the expression language lacks. Put odd column names in `backticks`")
 
-    def _check_function(self, name: str) -> None:
-        if name not in _FUNCTIONS:
-            self._fail(f"calls {quoted(name)}. The functions are {', '.join(_FUNCTIONS)}")
-
-    def _call(self, name: str, arguments: list[Expr]) -> Expr:
-        if len(arguments) != _OF_NUMBERS.get(name, 1):
-            self._fail(f"must give {name} {_OF_NUMBERS.get(name, 1)} argument(s)")
-        if name in _OF_NUMBERS:
-            return Expr(name, tuple(map(as_number, arguments)))
-        if name in _OF_TIMES:
-            return Expr(name, (self._as_time(arguments[0]),))
-        if name in ("isna", "notna"):
-            missing = Expr("isna", tuple(arguments))
-            return missing if name == "isna" else Expr("not", (missing,))
-        return arguments[0]
-
-    def _as_time(self, expr: Expr) -> Expr:
-        if expr.column is not None:
-            return Expr("time", value=expr.value)
-        try:
-            value: Any = expr.value
-            return Expr("instant", value=datetime.fromisoformat(value).replace(tzinfo=None).isoformat())
-        except (TypeError, ValueError):
-            self._fail("needs a time: a column of times, or text like '2024-01-31 08:00'")
-
-    def _times(self, *pair: Expr) -> tuple[Expr, ...]:
-        """Two times. A written time is on the clock of the column that it meets."""
-        times = tuple(map(self._as_time, pair))
-        if all(time.op == "time" for time in times):
-            return times
-        return tuple(Expr("wall", (time,)) if time.op == "time" else time for time in times)
+    def _condition(self, expr: Expr) -> Expr:
+        if type_of(expr) != "boolean" and not self._scope.facts(expr).binary and expr not in map(constant, (0, 1)):
+            what = "a value" if expr.column is None else quoted(expr.column)
+            raise Senseless(f"takes {what} as true or false, which it is not. Compare it with something")
+        return expr
 
     def _compare(self, op: str, a: Expr, b: Expr) -> Expr:
-        kinds, constants = (kind_of(a), kind_of(b)), [e for e in (a, b) if e.op == "constant"]
-        if "time" in kinds:
-            pair: tuple[Expr, ...] = (Expr("elapsed", self._times(a, b)), constant(0))
-        elif kinds == ("text", "text") or any(kind_of(e) == "text" for e in constants):
-            pair = (self._as_label(a), self._as_label(b))
-        else:
-            pair = (as_number(a), as_number(b))
-        test = Expr(op, pair)
+        test = compare(op, a, b, self._scope)
         # As in pandas, a filter takes a missing value to be unequal to everything.
         return Expr("otherwise", (test, constant(op == "!="))) if self._option == "--where" else test
 
-    def _as_label(self, expr: Expr) -> Expr:
-        if expr.op == "constant":
-            return Expr("constant", value=Levels.of(pl.Series([expr.value])).labels[0])
-        if expr.column is None:
-            self._fail("compares a computed number with text")
-        return as_category(expr)
+    def _call(self, name: str, arguments: list[Expr]) -> Expr:
+        if name == "round" and len(arguments) == 1:
+            return Expr("round", (as_number(arguments[0]),))
+        if len(arguments) != _ARGUMENTS[name]:
+            raise Senseless(f"must give {name} {counted(_ARGUMENTS[name], 'argument')}")
+        if name in _OF_NUMBERS:
+            return Expr(name, tuple(map(as_number, arguments)))
+        if name in _OF_TIMES:
+            return Expr(name, (on_clock(as_time(arguments[0])),))
+        match name, arguments:
+            case "isna", [value]:
+                return Expr("isna", (value,))
+            case "notna", [value]:
+                return Expr("not", (Expr("isna", (value,)),))
+            case "power", [base, exponent]:
+                return _arithmetic("**", base, exponent)
+            case "round", [value, digits]:
+                return _rounded(as_number(value), digits)
+            case "between", [value, low, high]:
+                return Expr("and", (self._compare(">=", value, low), self._compare("<=", value, high)))
+            case "where", [condition, *choices]:
+                return Expr("where", (self._condition(condition), *_alike(choices)))
+        return arguments[0]
+
+
+def _arithmetic(op: str, a: Expr, b: Expr) -> Expr:
+    if op == "-" and "time" in (type_of(a), type_of(b)):
+        return elapsed(a, b)
+    result = Expr(op, (as_number(a), as_number(b)))
+    return exactly(result) if op in ("%", "//") else result  # as in id % 10, where the last digit matters
+
+
+def _rounded(value: Expr, digits: Expr) -> Expr:
+    """As NumPy rounds: scaled by a power of ten, to the even neighbour, and back."""
+    if digits.op != "constant" or digits.value not in range(-15, 16):
+        raise Senseless("must give round a whole number of digits, from -15 to 15")
+    places = int(digits.value or 0)
+    scale = constant(10 ** abs(places))
+    there, back = ("*", "/") if places >= 0 else ("/", "*")
+    return Expr(back, (Expr("round", (Expr(there, (value, scale)),)), scale))
+
+
+def _alike(choices: list[Expr]) -> list[Expr]:
+    """The two results of `where`, as text if both are and otherwise as numbers."""
+    if all(type_of(choice) == "text" for choice in choices):
+        return [Expr("constant", value=label_of(each.value)) if each.op == "constant" else each for each in choices]
+    return [as_number(choice) for choice in choices]

@@ -1,103 +1,294 @@
-"""The model as one SQL expression, in DuckDB's dialect."""
+"""The model as one SQL expression, in DuckDB's dialect.
 
-from lrpipe.model.batch import MISSING
-from lrpipe.model.design import ABSENT, JOINER, FactorTerm
-from lrpipe.model.expression import Expr
+A column may have its proper type in the database, or be the text that a file held.
+"""
+
+from lrpipe.model.batch import MISSING, label_of
+from lrpipe.model.design import ABSENT, JOINER, Variable
+from lrpipe.model.expression import COMPARISONS, LONG, WHOLE_OPS, Expr
 from lrpipe.model.fitted import Fitted
-from lrpipe.model.language import kind_of
+from lrpipe.model.notation import FALSE_WORDS, MARKERS, TRUE_WORDS, fixed_offset
+from lrpipe.model.scope import type_of
+from lrpipe.model.unseen import covered
 
 _REAL = "DOUBLE PRECISION"
+_SPACE = r"[\s\p{Z}\x{0b}\x{85}]"
+_OFFSET = r":\d\d(\.\d+)? ?(Z|UTC|[-+]\d\d(:?\d\d)?)$"
+_DATE_LAYOUTS = {"dmy": ("%d/%m/%y", "%d/%m/%Y"), "mdy": ("%m/%d/%y", "%m/%d/%Y"), "ymd": ("%y/%m/%d",)}
 _TEMPLATES = {
     **{op: f"({{0}} {op} {{1}})" for op in "+-*"},
-    **{op: f"CAST({{0}} {op.replace('==', '=')} {{1}} AS INTEGER)" for op in ("==", "!=", "<", "<=", ">", ">=")},
+    **{op: f"CAST({{0}} {op.replace('==', '=')} {{1}} AS INTEGER)" for op in COMPARISONS},
     "/": f"(CAST({{0}} AS {_REAL}) / NULLIF({{1}}, 0))",
     "//": f"floor(CAST({{0}} AS {_REAL}) / NULLIF({{1}}, 0))",
     "%": f"({{0}} - {{1}} * floor(CAST({{0}} AS {_REAL}) / NULLIF({{1}}, 0)))",
-    "**": "CASE WHEN {0} > 0 OR ({0} = 0 AND {1} >= 0) OR ({0} < 0 AND {1} = floor({1})) THEN power({0}, {1}) END",
+    "**": "CASE WHEN isfinite(TRY(power({0}, {1}))) THEN power({0}, {1}) END",
     "not": "CAST({0} = 0 AS INTEGER)",
     "isna": "CAST({0} IS NULL AS INTEGER)",
     "otherwise": "COALESCE({0}, {1})",
+    "where": "CASE {0} != 0 WHEN true THEN {1} WHEN false THEN {2} END",
     "log": "ln(CASE WHEN {0} > 0 THEN {0} END)",
+    "log2": "log2(CASE WHEN {0} > 0 THEN {0} END)",
     "log10": "log10(CASE WHEN {0} > 0 THEN {0} END)",
     "log1p": "ln(CASE WHEN {0} > -1 THEN 1 + {0} END)",
     "exp": "exp(CASE WHEN {0} < 709.78 THEN {0} END)",
     "sqrt": "sqrt(CASE WHEN {0} >= 0 THEN {0} END)",
-    "abs": "abs({0})",
-    "floor": "floor({0})",
+    **{function: f"{function}({{0}})" for function in ("abs", "floor", "ceil", "sin", "cos")},
+    "round": "round_even({0}, 0)",
+    "minimum": "CASE {0} < {1} WHEN true THEN {0} WHEN false THEN {1} END",
+    "maximum": "CASE {0} > {1} WHEN true THEN {0} WHEN false THEN {1} END",
     "clip": "CASE WHEN {0} < {1} THEN {1} WHEN {0} > {2} THEN {2} ELSE {0} END",
-    **{part: f"EXTRACT({part} FROM {{0}})" for part in ("hour", "month", "year", "epoch")},
+    **{part: f"EXTRACT({part} FROM {{0}})" for part in ("hour", "day", "dayofyear", "month", "year", "epoch")},
     "weekday": "(EXTRACT(isodow FROM {0}) - 1)",
+    "date": "CAST(CAST({0} AS DATE) AS TIMESTAMP)",
     "elapsed": "EXTRACT(epoch FROM {0} - {1})",
     "wall": "{0}",
 }
+# On integers. DuckDB's remainder has the sign of the dividend, and Python's that of the divisor.
+_REMAINDER = "(({0} % NULLIF({1}, 0) + {1}) % NULLIF({1}, 0))"
+_WHOLE_TEMPLATES = _TEMPLATES | {"%": _REMAINDER, "//": f"(({{0}} - {_REMAINDER}) // NULLIF({{1}}, 0))"}
 
 
 def _text(value: str) -> str:
-    return "'" + value.replace("'", "''") + "'"
+    return "'" + value.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
 
 
-def _name(column: str) -> str:
-    return '"' + column.replace('"', '""') + '"'
+def _texts(values: list[str] | tuple[str, ...]) -> str:
+    return ", ".join(map(_text, values))
+
+
+def _name(column: str | None) -> str:
+    return '"' + str(column).replace('"', '""') + '"'
 
 
 def _real(value: float) -> str:
     return f"{value:.17e}"  # with an exponent it is a double, not a decimal that could overflow
 
 
+def _trimmed(sql: str) -> str:
+    return f"regexp_replace(CAST({sql} AS VARCHAR), '^{_SPACE}+|{_SPACE}+$', '', 'g')"
+
+
 def _label(sql: str) -> str:
-    """As `Levels.tidy` spells it."""
-    trimmed = f"regexp_replace(CAST({sql} AS VARCHAR), '^\\s+|\\s+$', '', 'g')"
-    whole = f"regexp_replace({trimmed}, '^(-?(0|[1-9][0-9]*))\\.0+$', '\\1')"
-    cased = f"regexp_replace(regexp_replace({whole}, '^(true|TRUE)$', 'True'), '^(false|FALSE)$', 'False')"
-    return f"NULLIF({cased}, '')"
+    """As `Levels.tidy` spells trimmed text."""
+    whole = f"regexp_replace({sql}, '^(-?(0|[1-9][0-9]*))\\.0+$', '\\1')"
+    return f"regexp_replace(regexp_replace({whole}, '^(true|TRUE)$', 'True'), '^(false|FALSE)$', 'False')"
 
 
-def _expression(expr: Expr) -> str:
-    if expr.op == "number":
-        return f"NULLIF(CAST({_name(str(expr.value))} AS {_REAL}), CAST('NaN' AS {_REAL}))"
-    if expr.op == "text":
-        return _label(_name(str(expr.value)))
-    if expr.op in ("time", "instant"):
-        return f"CAST({(_name if expr.op == 'time' else _text)(str(expr.value))} AS TIMESTAMP)"
-    if expr.op == "constant":
-        return _text(expr.value) if isinstance(expr.value, str) else f"({_real(expr.value or 0)})"
-    arguments = [_expression(argument) for argument in expr.args]
-    if expr.op in ("and", "or"):
-        return "CAST(" + f" {expr.op.upper()} ".join(f"{each} != 0" for each in arguments) + " AS INTEGER)"
-    return _TEMPLATES[expr.op].format(*arguments)
+def _unless(sql: str, absent: list[str]) -> str:
+    """Null if it is one of these. The list is searched so that `sql` stands only once."""
+    return f"list_filter([{sql}], lambda cell: cell NOT IN ({_texts(absent)}))[1]"
 
 
-def _category(expr: Expr) -> str:
-    return _expression(expr) if kind_of(expr) == "text" else _label(_expression(expr))
+def _is_number(text: str) -> bool:
+    try:
+        return abs(float(text)) < float("inf") and "_" not in text
+    except ValueError:
+        return False
 
 
-def _factor(factor: FactorTerm, labels: list[str], effects: list[float], unseen: float) -> str:
-    parts = [f"COALESCE({_category(v.expr)}, {_text(MISSING)})" for v in factor.categories]
-    scale = ""
-    if factor.scale is not None:
-        parts.append(f"CASE WHEN {_expression(factor.scale)} IS NULL THEN '{ABSENT}' ELSE '' END")
-        scale = f" * COALESCE({_expression(factor.scale)}, 1)"
-    joiner = f" || chr({ord(JOINER)}) || "
-    cases = "".join(
-        f"\n    WHEN {joiner.join(map(_text, label.split(JOINER)))} THEN {_real(effect)}"
-        for label, effect in zip(labels, effects)
-    )
-    return f"CASE {joiner.join(parts)}{cases}\n    ELSE {_real(unseen)} END{scale}"
+class _Columns:
+    """Reads columns as the model's reading options and notation say."""
+
+    def __init__(self, model: Fitted) -> None:
+        self._settings = model.settings
+        self._notation = model.design.notation
+        self._na_values = list(model.settings.na_values)
+
+    def _decimal(self, column: str) -> str:
+        return self._settings.decimal or self._notation.decimal.of(column) or "."
+
+    def _cell(self, column: str) -> str:
+        return _unless(_trimmed(_name(column)), ["", *MARKERS, *self._na_values])
+
+    def number(self, column: str) -> str:
+        thousands, decimal = (",", ".") if self._decimal(column) == "." else (".", ",")
+        digits = f"replace(replace(cell, '{thousands}', ''), '{decimal}', '.')"
+        parsed = (
+            f"CASE WHEN lower(cell) IN ({_texts(TRUE_WORDS)}) THEN 1 "
+            f"WHEN lower(cell) IN ({_texts(FALSE_WORDS)}) THEN 0 ELSE CAST({digits} AS {_REAL}) END"
+        )
+        written = f"list_transform([{self._cell(column)}], lambda cell: {parsed})[1]"
+        typed = f"CAST({_name(column)} AS {_REAL})"
+        value = f"NULLIF(CASE WHEN typeof({_name(column)}) = 'VARCHAR' THEN {written} ELSE {typed} END, 'NaN')"
+        for sentinel in map(float, filter(_is_number, self._na_values)):
+            single = f"TRY_CAST({_real(sentinel)} AS FLOAT)"
+            value = (
+                f"NULLIF({value}, CASE WHEN typeof({_name(column)}) = 'FLOAT' THEN {single} ELSE {_real(sentinel)} END)"
+            )
+        return value
+
+    def integer(self, column: str) -> str:
+        return f"TRY_CAST({self._cell(column)} AS HUGEINT)"
+
+    def label(self, column: str, is_code: bool) -> str:
+        text = _trimmed(_name(column))
+        absent = ["", *map(label_of, self._na_values)]
+        if is_code:
+            absent += MARKERS
+            if self._decimal(column) == ",":
+                text = f"regexp_replace({text}, '^(-?[0-9]+),([0-9]+)$', '\\1.\\2')"
+        elif self._notation.composed:
+            text = f"nfc_normalize({text})"
+        return _unless(_label(text), absent)
+
+    def time(self, column: str, on_clock: bool) -> str:
+        """A TIMESTAMP, on the model's clock or in UTC. The session's time zone has no say in it."""
+        cell = _unless(_trimmed(_name(column)), ["", *MARKERS, "infinity", "-infinity", *self._na_values])
+        wall = self._wall(column)
+        instant = "make_timestamp(epoch_us(CAST(cell AS TIMESTAMPTZ)))"
+        zone = self._notation.zone or "UTC"
+        if (offset := fixed_offset(zone)) is not None:
+            step = f"to_seconds({offset.total_seconds():.0f})"
+            if_zoned, otherwise = (f"{instant} + {step}", wall) if on_clock else (instant, f"{wall} - {step}")
+        elif on_clock and self._notation.zone == "":  # text is read as its own clock shows it
+            as_written = "CAST(regexp_replace(cell, ' ?(Z|UTC|[-+]\\d\\d(:?\\d\\d)?)$', '') AS TIMESTAMP)"
+            if_zoned, otherwise = (
+                f"CASE WHEN typeof({_name(column)}) = 'VARCHAR' THEN {as_written} ELSE {instant} END",
+                wall,
+            )
+        elif zone == "UTC":
+            if_zoned, otherwise = instant, wall
+        elif on_clock:
+            if_zoned, otherwise = f"timezone({_text(zone)}, CAST(cell AS TIMESTAMPTZ))", wall
+        else:
+            if_zoned, otherwise = instant, f"make_timestamp(epoch_us(timezone({_text(zone)}, {wall})))"
+        time = f"CASE WHEN regexp_matches(cell, '{_OFFSET}') THEN {if_zoned} ELSE {otherwise} END"
+        return f"list_transform([{cell}], lambda cell: {time})[1]"
+
+    def _wall(self, column: str) -> str:
+        """The time that `cell` spells."""
+        attempts = []
+        if layout := self._settings.date_format:
+            is_typed = f"typeof({_name(column)}) SIMILAR TO '(DATE|TIME).*'"
+            attempts.append(f"CASE WHEN NOT {is_typed} THEN try_strptime(cell, {_text(layout)}) END")
+        elif order := self._settings.date_order or self._notation.date_order.of(column):
+            clocks = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+            layouts = _texts([date + clock for date in _DATE_LAYOUTS[order] for clock in clocks])
+            attempts.append(f"try_strptime(regexp_replace(cell, '^(\\d\\d?)[-.](\\d+)[-.]', '\\1/\\2/'), [{layouts}])")
+        attempts.append("try_strptime(cell, ['%Y%m%d', '%Y%m%dT%H%M%S', '%Y-%m'])")
+        return f"COALESCE({', '.join(attempts)}, CAST(cell AS TIMESTAMP))"
+
+
+class _Writer:
+    def __init__(self, model: Fitted) -> None:
+        self._model = model
+        self._columns = _Columns(model)
+
+    def value(self, expr: Expr) -> str:
+        if expr.op in ("number", "boolean", "exact"):
+            return self._columns.number(str(expr.value))
+        if expr.op in ("text", "code"):
+            return self._columns.label(str(expr.value), expr.op == "code")
+        if expr.op in ("time", "clock"):
+            return self._columns.time(str(expr.value), expr.op == "clock")
+        if expr.op == "instant":
+            return f"CAST({_text(str(expr.value).removesuffix('+00:00'))} AS TIMESTAMP)"
+        if expr.op in ("constant", "integer"):
+            return _text(str(expr.value)) if type_of(expr) == "text" else f"({_real(float(expr.value or 0))})"
+        arguments = [self.value(argument) for argument in expr.args]
+        if expr.op in ("and", "or"):
+            return "CAST(" + f" {expr.op.upper()} ".join(f"{each} != 0" for each in arguments) + " AS INTEGER)"
+        if expr.op == "rank":
+            return f"(list_position([{', '.join(arguments[1:])}], {arguments[0]}) - 1)"
+        return self._in_own_type(expr, arguments)
+
+    def _in_own_type(self, expr: Expr, arguments: list[str]) -> str:
+        """The operation, on float32 or on integers where `expression` does that."""
+        needs, cases = dict.fromkeys(expr.needs()), ""
+        if needs and all(kind == "exact" for _, kind in needs) and expr.op in (*COMPARISONS, *WHOLE_OPS):
+            if all(argument.is_whole for argument in expr.args):
+                is_long = " OR ".join(f"abs({self._columns.number(name)}) >= {LONG}" for name, _ in needs)
+                cases += f"WHEN {is_long} THEN {self._integer(expr)} "
+            if expr.op in COMPARISONS:
+                is_single = " AND ".join(f"typeof({_name(name)}) = 'FLOAT'" for name, _ in needs)
+                singles = (f"TRY_CAST({argument} AS FLOAT)" for argument in arguments)
+                cases += f"WHEN {is_single} THEN {_TEMPLATES[expr.op].format(*singles)} "
+        plain = _applied(_TEMPLATES[expr.op], arguments)
+        return f"CASE {cases}ELSE {plain} END" if cases else plain
+
+    def _integer(self, expr: Expr) -> str:
+        if expr.column is not None:
+            return self._columns.integer(expr.column)
+        if not expr.args:
+            return f"CAST('{int(expr.value or 0)}' AS HUGEINT)"
+        return _applied(_WHOLE_TEMPLATES[expr.op], [self._integer(argument) for argument in expr.args])
+
+    def _level(self, variable: Variable) -> str:
+        label = self.value(variable.expr)
+        if type_of(variable.expr) == "time":
+            label = f"strftime({label}, '%Y-%m-%d %H:%M:%S.%f')"
+            label = f"regexp_replace({label}, '( 00:00:00)?\\.0{{6}}$|(\\.\\d{{3}})000$', '\\2')"
+        elif type_of(variable.expr) != "text":
+            label = _label(f"CAST(CAST({label} AS {_REAL}) + 0e0 AS VARCHAR)")
+        if variable.truths:
+            false, true = map(_text, variable.truths)
+            spelled = (
+                f"CASE WHEN lower(cell) IN ({_texts(FALSE_WORDS)}) THEN {false} "
+                f"WHEN lower(cell) IN ({_texts(TRUE_WORDS)}) THEN {true} ELSE cell END"
+            )
+            label = f"list_transform([{label}], lambda cell: {spelled})[1]"
+        return f"COALESCE({label}, {_text(MISSING)})"
+
+    def _lookup(self, key: list[str], effects: dict[str, float], otherwise: str) -> str:
+        joiner = f" || chr({ord(JOINER)}) || "
+        cases = "".join(
+            f"\n    WHEN {joiner.join(map(_text, label.split(JOINER)))} THEN {_real(effect)}"
+            for label, effect in effects.items()
+        )
+        return f"CASE {joiner.join(key)}{cases}\n    ELSE {otherwise} END" if cases else otherwise
+
+    def _effects(self, f: int) -> dict[str, float]:
+        predictor = self._model.predictor
+        return dict(zip(predictor.labels[f], predictor.theta[self._model.linear.basis.levels(f)]))
+
+    def _unseen(self, f: int) -> str:
+        """As `Fallback` finds it, for a row that has the factor's number."""
+        design, predictor = self._model.design, self._model.predictor
+        if not predictor.margins:
+            return _real(predictor.unseen[f])
+        factor, margins = design.factors[f], predictor.margins[f]
+        sql = _real(margins.constant)
+        for variable, effects in zip(factor.categories, margins.effects):
+            sql += " + " + self._lookup([self._level(variable)], effects, "0")
+        for other in covered(design, factor):
+            key = [self._level(variable) for variable in design.factors[other].categories]
+            sql += " - " + self._lookup(
+                key + ["''"] * (factor.scale is not None), self._effects(other), self._unseen(other)
+            )
+        return f"({sql})"
+
+    def factor(self, f: int) -> str:
+        factor, margins = self._model.design.factors[f], self._model.predictor.margins
+        key = [self._level(variable) for variable in factor.categories]
+        if factor.scale is None:
+            return self._lookup(key, self._effects(f), self._unseen(f))
+        scale = self.value(factor.scale)
+        key.append(f"CASE WHEN {scale} IS NULL THEN '{ABSENT}' ELSE '' END")
+        multiplier = f"CASE WHEN {scale} IS NULL THEN {_real(margins[f].multiplier if margins else 1)} ELSE 1 END"
+        return f"{self._lookup(key, self._effects(f), f'{self._unseen(f)} * {multiplier}')} * COALESCE({scale}, 1)"
+
+
+def _applied(template: str, arguments: list[str]) -> str:
+    """A template with its arguments. Where it repeats long ones, they are named, or nested calls would grow fast."""
+    if all(template.count(f"{{{i}}}") < 2 or len(argument) < 2000 for i, argument in enumerate(arguments)):
+        return template.format(*arguments)
+    fields = ", ".join(f"a{i} := {argument}" for i, argument in enumerate(arguments))
+    body = template.format(*(f"struct_extract(given, 'a{i}')" for i in range(len(arguments))))
+    return f"list_transform([struct_pack({fields})], lambda given: {body})[1]"
 
 
 def to_sql(model: Fitted) -> str:
-    design, p, basis = model.design, model.predictor, model.linear.basis
+    design, p, basis, writer = model.design, model.predictor, model.linear.basis, _Writer(model)
     summands = [_real(p.theta[0])]
     for j, number in enumerate(design.numbers):
         if_missing = p.theta[basis.indicators[j]] if basis.indicators[j] >= 0 else 0.0
-        centred = f"({_expression(number.expr)} - ({_real(p.shift[j])}))"
+        centred = f"({writer.value(number.expr)} - ({_real(p.shift[j])}))"
         summands.append(f"COALESCE({_real(p.theta[1 + j])} * {centred}, {_real(if_missing)})")
-    for f, factor in enumerate(design.factors):
-        summands.append(_factor(factor, p.labels[f], p.theta[basis.levels(f)], p.unseen[f]))
+    summands += map(writer.factor, range(len(design.factors)))
     summands.append(_real(p.shift[-1]))
     while len(summands) > 1:  # nested sums stay within the depth that databases allow an expression
         summands = ["(" + "\n  + ".join(summands[i : i + 50]) + ")" for i in range(0, len(summands), 50)]
     if design.missing == "impute" or not design.features:
         return summands[0]
-    present = " AND ".join(dict.fromkeys(f"{_expression(v.expr)} IS NOT NULL" for v in design.features))
+    present = " AND ".join(dict.fromkeys(f"{writer.value(v.expr)} IS NOT NULL" for v in design.features))
     return f"CASE WHEN {present} THEN {summands[0]} END"

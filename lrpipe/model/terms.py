@@ -1,14 +1,14 @@
 """The terms of a fit: which columns of the moments get a coefficient, in what order, under what name."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
 
 from lrpipe.model.batch import MISSING
-from lrpipe.model.design import JOINER, Design, FactorTerm
-from lrpipe.model.expression import Expr
+from lrpipe.model.design import JOINER, Design, FactorTerm, Variable
+from lrpipe.model.expression import COLUMN_OPS, CONSTANT_OPS, Expr
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.moments import Moments
 
@@ -24,6 +24,7 @@ class Group:
     columns: Array  # in the basis of the moments
     computed: bool = False  # a product or a function, which may be close to other terms by design
     baseline: int = -1  # the column of a plain category's first level, where that has no term
+    baselines: dict[str, str] = field(default_factory=dict)  # the first level of each category that has no term for it
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +57,7 @@ class Terms:
 
 
 def choose_terms(design: Design, moments: Moments, penalised: bool) -> Terms:
-    """Terms in formula order, levels in sorted order."""
+    """Terms in formula order, and levels in the order that `_ranks` gives."""
     basis = moments.basis
     placed = {-1: Group(INTERCEPT, pl.Series([INTERCEPT]), np.array([0]))} if design.intercept else {}
     for j, number in enumerate(design.numbers):
@@ -74,16 +75,23 @@ def choose_terms(design: Design, moments: Moments, penalised: bool) -> Terms:
 
 
 def _is_nonlinear(nodes: Iterable[Expr]) -> bool:
-    return any(node.op not in ("number", "time", "constant", "+", "-", "elapsed", "epoch") for node in nodes)
+    linear = (*COLUMN_OPS, *CONSTANT_OPS, "+", "-", "elapsed", "epoch")
+    return any(node.op not in linear for node in nodes)
 
 
-def _ranks(labels: pl.Series) -> Array:
-    """Each label's place in sorted order: as numbers if all are, and with the missing level last."""
+def _ranks(variable: Variable, labels: pl.Series) -> Array:
+    """Each label's place: the chosen ones first, then in sorted order, as numbers if all are. Missing is last."""
+    chosen = list(dict.fromkeys([*filter(None, [variable.baseline]), *variable.order]))
+    places = labels.replace_strict(chosen, range(len(chosen)), default=len(chosen)) if chosen else 0
     present = labels.replace(MISSING, None)
     numeric = present.cast(pl.Float64, strict=False)
     keys = numeric if numeric.null_count() == present.null_count() else present
     frame = pl.DataFrame({"key": keys.fill_null(strategy="max"), "last": present.is_null(), "label": labels})
-    return frame.select(pl.struct("last", "key", "label").rank("dense") - 1).to_series().to_numpy()
+    return (
+        frame.select(pl.struct(pl.lit(places).alias("chosen"), "last", "key", "label").rank("dense") - 1)
+        .to_series()
+        .to_numpy()
+    )
 
 
 def _levels(factor: FactorTerm, labels: pl.Series, columns: Array, penalised: bool) -> Group:
@@ -91,14 +99,17 @@ def _levels(factor: FactorTerm, labels: pl.Series, columns: Array, penalised: bo
     split = None if plain else labels.str.split(JOINER)
     parts = (labels if split is None else split.list.get(i) for i in range(len(factor.categories)))
     keep, keys, pieces = np.ones(len(labels), bool), [], []
+    baselines = {}
     for variable in factor.variables:
         if not variable.categorical:
             pieces.append(pl.lit(variable.name))
             continue
         part = next(parts)
-        keys.append(_ranks(part))
+        keys.append(_ranks(variable, part))
         reduced = variable.reduced and not penalised
-        keep &= (keys[-1] > 0) | (not reduced)
+        if reduced and len(part):
+            keep &= keys[-1] > 0
+            baselines[variable.name] = part[int(keys[-1].argmin())]
         pieces.append(pl.lit(variable.name + ("[T." if reduced else "[")) + part + "]")
     names = pl.select(pl.concat_str(pieces, separator=":")).to_series()
     if split is not None and factor.scale is not None:
@@ -108,4 +119,4 @@ def _levels(factor: FactorTerm, labels: pl.Series, columns: Array, penalised: bo
     order = np.lexsort(keys)
     order = order[keep[order]]
     baseline = int(columns[~keep][0]) if plain and not keep.all() else -1
-    return Group(factor.name, names.gather(order), columns[order], factor.scale is not None, baseline)
+    return Group(factor.name, names.gather(order), columns[order], factor.scale is not None, baseline, baselines)

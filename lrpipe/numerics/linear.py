@@ -1,15 +1,18 @@
 """A linear function of encoded rows."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
+import polars as pl
 
 from lrpipe.numerics import tiles
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.basis import Basis
 from lrpipe.numerics.block import Block
+from lrpipe.numerics.labels import Labels
 from lrpipe.numerics.moments import Moments
 
 
@@ -30,6 +33,7 @@ class Linear:
     basis: Basis
     theta: Array
     unseen: Array  # per factor, the effect of a level that the basis lacks
+    fallback: Callable[[int, pl.Series], Array] | None = None  # better such effects, from a factor and its labels
 
     @classmethod
     def fitted(cls, moments: Moments, theta: Array) -> "Linear":
@@ -43,10 +47,25 @@ class Linear:
         theta[empty] = np.repeat(unseen, basis.labels.sizes)[empty - basis.dense]
         return cls(basis, theta, unseen)
 
+    def _knowing(self, labels: Labels) -> "Linear":
+        """The same function, with the fallback's effects for those of these labels that the basis lacks."""
+        basis = self.basis
+        if self.fallback is None or labels is basis.labels:
+            return self
+        new = [each.filter(found < 0) for each, found in zip(labels.lists, labels.maps_to(basis.labels))]
+        if not any(map(len, new)):
+            return self
+        theta = [self.theta[: basis.dense]]
+        for f, each in enumerate(new):
+            theta += [self.theta[basis.levels(f)], self.fallback(f, each)]
+        known = Labels([pl.concat(pair) for pair in zip(basis.labels.lists, new)])
+        return Linear(replace(basis, labels=known), np.concatenate(theta), self.unseen)
+
     def predict(self, block: Block) -> Array:
         out = np.empty(len(block))
-        admitted = self.basis.admit(block, predicting=True)
-        tiles.predict(block.columns, *_coding(self.basis, admitted), self.theta, self.unseen, out)
+        linear = self._knowing(block.labels)
+        admitted = linear.basis.admit(block, predicting=True)
+        tiles.predict(block.columns, *_coding(linear.basis, admitted), linear.theta, linear.unseen, out)
         return out
 
     def residuals(self, block: Block) -> Array:
@@ -64,6 +83,8 @@ class Linear:
 
     def on(self, basis: Basis) -> Array:
         """The same function as a vector over another basis."""
+        if (knowing := self._knowing(basis.labels)) is not self:
+            return knowing.on(basis)
         own, numbers = self.basis, 1 + self.basis.layout.numbers
         theta = np.concatenate([np.zeros(basis.dense), np.repeat(self.unseen, basis.labels.sizes)])
         found = basis.columns_in(own)

@@ -51,6 +51,7 @@ def learner_from(model: Fitted, half_life: float | None) -> Learner:
             add((factor.name, label), 1.0, p.theta[column] - common, p.spread[column] ** 2)
     believe(0, constant, 1.0)
     core[k.HEAD, k.ROWS], core[k.HEAD, [k.NOISE, k.ERROR]] = TRUST_ROWS, model.rmse**2
+    core[k.HEAD, k.MEAN] = p.shift[-1]
     return learner
 
 
@@ -89,7 +90,8 @@ def model_of(learner: Learner) -> Fitted:
     others = {f"{design.numbers[j].name}[missing]": effect for j, effect in gaps.items()}
     for factor, levels in zip(design.factors, labels):
         others |= {f"{factor.name}[{label.replace(JOINER, ':')}]": effects[factor.name, label] for label in levels}
-    theta = [float(constant), *slopes.values(), -1.0, *others.values()]
+    target_mean = float(core[k.HEAD, k.MEAN])
+    theta = [float(constant) - target_mean, *slopes.values(), -1.0, *others.values()]
     low, high = ([float(by_key[name, None][end]) for name in slopes] + [0.0] for end in (k.LOW, k.HIGH))
     blank = [0.0] * len(theta)
     return Fitted(
@@ -104,5 +106,7 @@ def model_of(learner: Learner) -> Fitted:
         settings=learner.settings,
         design=design,
         columns=[i for i in range(len(theta)) if i != 1 + len(slopes)],
-        predictor=Predictor([*shifts, 0.0], list(gaps), labels, theta, [0.0] * len(labels), low, high, blank, blank),
+        predictor=Predictor(
+            [*shifts, target_mean], list(gaps), labels, theta, [0.0] * len(labels), low, high, blank, blank
+        ),
     )

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from lrpipe.model.batch import BadRow, Batch, Levels
+from lrpipe.model.batch import BadRow, Batch, Levels, Need
 from lrpipe.model.design import needs_of
 from lrpipe.model.encoder import Encoder
+from lrpipe.model.notation import Notation
 from lrpipe.numerics.arrays import Array
 from lrpipe.online.learner import Learner
 from lrpipe.runtime import limits
@@ -55,11 +56,23 @@ def entries_of(learner: Learner, batch: Batch) -> tuple[Array, Array]:
     return values, slots
 
 
+def converter_for(
+    learner: Learner, sources: dict[Need, int | str], decimal: str | None, order: str | None
+) -> Converter:
+    """`decimal` and `order` are those that the stream has shown. Otherwise the trained model's hold."""
+    settings = learner.settings
+    notation = learner.design.notation if learner.design else Notation()
+    names = [name for name, _ in sources]
+    decimals = {name: decimal or notation.decimal.of(name) for name in names}
+    orders = {name: settings.date_order or order or notation.date_order.of(name) for name in names}
+    return Converter(sources, settings, notation, decimals, orders)
+
+
 def encode_example(learner: Learner, x: Mapping[Any, Any], y: float) -> tuple[Array, Array]:
     """One example through a trained model's expressions. `y` is the untransformed target."""
     assert learner.design is not None
     example = dict(x) | {name: y for name, _ in learner.design.target.expr.needs()[:1]}
     needs = needs_of(learner.design.variables)
     columns = {i: pl.Series([example.get(name)]) for i, (name, _) in enumerate(needs)}
-    converter = Converter({need: i for i, need in enumerate(needs)}, learner.settings)
+    converter = converter_for(learner, {need: i for i, need in enumerate(needs)}, ".", None)
     return entries_of(learner, converter.convert(Raw(1, columns, lambda _: "The example")))

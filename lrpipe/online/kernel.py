@@ -14,7 +14,7 @@ CAPACITY = 96
 # Rows of `core` after the unit upper triangle. Each has a cell for every rotated column.
 PIVOT, TARGET, ABSENT, SQUARES, FIRST, COMPANION, TRACKED, PRESENT, WORK, HEAD = range(CAPACITY, CAPACITY + 10)
 # Cells of the HEAD row.
-SIZE, ROWS, BIRTHS, NOISE, SURPRISE, ERROR, HALF_LIFE = range(7)
+SIZE, ROWS, BIRTHS, NOISE, SURPRISE, ERROR, HALF_LIFE, MEAN = range(8)
 # Columns of `terms`. BIRTH counts from 1 in order of first use. COLUMN is 0 for a term outside `core`.
 IS_NUMBER, BIRTH, COLUMN, SHIFT, EFFECT, INFORMATION, LOW, HIGH = range(8)
 
@@ -154,6 +154,7 @@ def predict_and_learn(values: Array, slots: Array, core: Array, terms: Array) ->
             if head[SIZE] >= CAPACITY - 16:
                 _step_outside(values[i], slots[i], terms, error * weight)
             head[ROWS] += 1
+            head[MEAN] += (target - head[MEAN]) / head[ROWS]
             usual, square = head[NOISE] + 1e-20 * target * target + 1e-300, weight * error * error
             settled = head[ROWS] > 30 + 2 * head[SIZE]
             square = min(square, 9 * usual) if settled else square  # one outlier is no drift

@@ -12,7 +12,7 @@ from lrpipe.runtime import limits, paths
 from lrpipe.runtime.errors import InputError
 from lrpipe.runtime.settings import Settings
 
-ONLINE_FORMAT, ONLINE_VERSION = "lrpipe-online-state", 1
+ONLINE_FORMAT, ONLINE_VERSION = "lrpipe-online-state", 2
 
 Key = tuple[str, str | None]  # a feature, and its level if it is a category
 
@@ -80,6 +80,8 @@ class Learner:
         if sizes == (learner.core.nbytes, learner.terms[: len(learner.slots)].nbytes, len(learner.slots)):
             learner.core[:] = np.frombuffer(stored.core, "<f8").reshape(-1, k.CAPACITY)
             learner.terms[: len(stored.keys)] = np.frombuffer(stored.terms, "<f8").reshape(-1, 8)
+            if not learner.core[k.HEAD, k.MEAN]:  # format version 1 has only the constant's fading mean
+                learner.core[k.HEAD, k.MEAN] = learner.core[k.TARGET, 0]
             size = learner.core[k.HEAD, k.SIZE]
             columns = np.concatenate([learner.core[k.COMPANION], learner.terms[:, k.COLUMN]])
             if size <= k.CAPACITY and ((columns >= 0) & (columns < size)).all():

@@ -2,26 +2,28 @@
 
 import codecs
 from collections.abc import Iterator
+from dataclasses import replace
 
 import msgspec
 import numpy as np
 import polars as pl
 
-from lrpipe.model.batch import Batch, Need
+from lrpipe.model.batch import Batch, Kind, Need
 from lrpipe.model.design import columns_of, needs_of
-from lrpipe.model.language import Scope, fold_name
-from lrpipe.online.entries import entries_of
+from lrpipe.model.scope import Column, Scope, fold_name
+from lrpipe.online.entries import converter_for, entries_of
 from lrpipe.online.kernel import predict_and_learn
 from lrpipe.online.learner import Learner
 from lrpipe.runtime import limits, progress
 from lrpipe.runtime.errors import AmbiguousInput, InputError, quoted
-from lrpipe.sources import numbers
-from lrpipe.sources.cells import Converter
-from lrpipe.sources.header import Header, find_header
+from lrpipe.sources import numbers, times
+from lrpipe.sources.column_types import column_type
+from lrpipe.sources.conventions import leading
+from lrpipe.sources.evidence import evidence_of
+from lrpipe.sources.header import Header, after_lines, find_header
 from lrpipe.sources.lines import Slab
-from lrpipe.sources.survey import guess_column
 from lrpipe.sources.table import Raw
-from lrpipe.sources.text import DelimitedParser, JsonParser, json_object
+from lrpipe.sources.text import DelimitedParser, JsonParser, json_keys
 
 SHOWN = "standard input"
 
@@ -36,6 +38,7 @@ class Stream:
         self._header: Header | None = None
         self._started = False
         self._decimal: str | None = self._reading.decimal
+        self._date_order: str | None = None
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         if not self._started:
@@ -52,7 +55,7 @@ class Stream:
         learner, settings = self._learner, self._learner.settings
         self._header = find_header(data, [str(settings.target), *learner.kinds], settings, SHOWN)
         self._names, self._lines = self._header.names, self._lines + self._header.lines
-        scope = Scope(dict.fromkeys(self._names, "number"), SHOWN.capitalize())
+        scope = Scope(dict.fromkeys(self._names, Column("number")), SHOWN.capitalize())
         if not learner.rows:
             named = [str(settings.target), *settings.features, *settings.exclude, *settings.categorical]
         elif design := learner.design:
@@ -61,7 +64,7 @@ class Stream:
             named = []
         for name in named:
             scope.resolve(name)
-        return data[self._header.offset :]
+        return data[after_lines(data, self._header.lines) :]
 
     def _answers(self, slab: Slab) -> Iterator[bytes]:
         """Whatever spoils a whole slab is narrowed down to its line by halving."""
@@ -99,7 +102,7 @@ class Stream:
 
     def _parse(self, slab: Slab, columns: dict[int, bool]) -> Raw:
         if self._header:
-            return DelimitedParser(SHOWN, self._header, self._decimal, "NA")(slab, columns)
+            return DelimitedParser(SHOWN, self._header, "NA")(slab, columns)
         return JsonParser(SHOWN, self._names)(slab, columns)
 
     def _batch(self, slab: Slab, lines: int) -> Batch:
@@ -110,25 +113,33 @@ class Stream:
         needs = self._needs(slab)
         positions = {fold_name(name): i for i, name in enumerate(self._names)}
         sources: dict[Need, int | str] = {need: positions.get(fold_name(need[0]), "") for need in needs}
-        converter = Converter(sources, self._reading, self._decimal if self._header else ".", self._reading.date_order)
+        if self._date_order is None:
+            self._date_order = self._date_order_shown(slab, sources)
+        converter = converter_for(self._learner, sources, self._decimal if self._header else ".", self._date_order)
+        converter = replace(converter, reading=self._reading, points=not self._header or self._header.delimiter != ";")
         raw = self._parse(slab, converter.columns)
         if raw.rows != lines and lines > 1 and b'"' in slab.data:  # a quote left open has swallowed lines
             raise InputError
-        return converter.convert(raw)
+        return converter.convert(replace(raw, lines=None))  # a stream skips even a second header
 
     def _decimal_shown(self, slab: Slab, header: Header) -> str | None:
         """The first mark that the stream gives away holds from then on."""
         if b"." not in slab.data and (b'"' if header.delimiter == "," else b",") not in slab.data:
             return None
         columns = self._parse(slab, dict.fromkeys(range(len(self._names)), False)).columns
-        return numbers.decimal_evidence(pl.concat([cells.head(2000) for cells in columns.values()]))
+        return leading(
+            numbers.decimal_votes(pl.concat([cells.head(2000) for cells in columns.values()]).str.strip_chars())
+        )
+
+    def _date_order_shown(self, slab: Slab, sources: dict[Need, int | str]) -> str | None:
+        """The same for the order of day and month."""
+        dated = {i: False for (_, kind), i in sources.items() if kind in ("time", "clock") and isinstance(i, int)}
+        if not dated:
+            return None
+        return leading(times.order_votes(pl.concat(self._parse(slab, dated).columns.values()).str.strip_chars()))
 
     def _find_keys(self, slab: Slab) -> None:
-        try:
-            keys = [key for each in _OBJECTS.decode_lines(slab.data) for key in each]
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            keys = [key for line in slab.data.split(b"\n") for key in json_object(line) or ()]
-        self._names = list(dict.fromkeys([*self._names, *keys]))[: limits.COLUMNS]
+        self._names = list(dict.fromkeys([*self._names, *json_keys(slab.data)]))[: limits.COLUMNS]
 
     def _needs(self, slab: Slab) -> list[Need]:
         """The columns to read. A new one takes its kind from the first values that it shows."""
@@ -147,18 +158,22 @@ class Stream:
         for i, cells in self._parse(slab, dict.fromkeys(new, False)).columns.items() if new else ():
             if numbers.present(cells).count():
                 name = self._names[i]
-                guess = guess_column(name, [(cells, False)], settings.na_values)
-                if fold_name(name) in categorical:
-                    learner.kinds[name] = "text"
-                elif guess.kind == "time" or (guess.unsuitable and not features):
-                    learner.kinds[name] = None
-                    progress.note(f"Left out {quoted(name)}: {guess.unsuitable}.")
-                else:
-                    learner.kinds[name] = guess.kind
+                learner.kinds[name] = (
+                    "text" if fold_name(name) in categorical else self._kind(name, cells, bool(features))
+                )
         return [
             (str(settings.target), "number"),
             *((name, kind) for name, kind in learner.kinds.items() if kind),
         ]
 
-
-_OBJECTS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+    def _kind(self, name: str, cells: pl.Series, named: bool) -> Kind | None:
+        """A stream has no last row, so its first values must decide. Where they are not plain, a note says how."""
+        evidence = evidence_of(cells, self._learner.settings)
+        column = column_type(name, evidence, complete=False)
+        if column.type == "time" or ((column.unsuitable or column.doubt) and not named):
+            progress.note(f"Left out {quoted(name)}: {column.unsuitable or column.doubt}.")
+            return None
+        if evidence.padded and (column.type == "text" or evidence.values == evidence.padded.total()):
+            progress.note(f"{quoted(name)} has leading zeros, so it is taken for a code.")
+            return "text"
+        return "text" if column.type == "text" else "number"

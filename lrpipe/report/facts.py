@@ -1,11 +1,13 @@
 """Results as data and as plain sentences, shared by the terminal, the notebook and the HTML report."""
 
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from lrpipe.model.design import needs_of
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import Curve, Record
 from lrpipe.runtime.errors import counted, listed
@@ -99,7 +101,26 @@ def fit_statistics(model: Fitted) -> Iterator[str]:
         yield f"Standard errors are clustered on {model.design.cluster.name} ({inference.df_tests + 1:,} clusters)"
 
 
-def data_notes(model: Fitted) -> Iterator[str]:
+def _notation(model: Fitted) -> Iterator[str]:
+    """What was concluded from the data, where another reading is conceivable."""
+    design, notation = model.design, model.design.notation
+    if notation.decimal.usual == "," and not model.settings.decimal:
+        yield "decimal commas"
+    if notation.date_order.usual and any(kind in ("time", "clock") for _, kind in needs_of(design.variables)):
+        yield f"dates as {model.settings.date_order or notation.date_order.usual}"
+    if notation.zone and design.reads_clock:
+        yield f"times on the clock of {notation.zone}" + (
+            "" if model.settings.timezone else " (--timezone sets another)"
+        )
+
+
+def data_notes(model: Fitted, whole: bool = False) -> Iterator[str]:
+    """Unless `whole`, long lists are cut."""
+    most = sys.maxsize if whole else 5
+    if model.baselines:
+        yield "Baselines: " + listed((f"{name} = {level}" for name, level in model.baselines.items()), most)
+    if read := list(_notation(model)):
+        yield "Read with " + ", ".join(read)
     if model.dropped:
         yield "Rows dropped: " + ", ".join(f"{count:,} with {reason}" for reason, count in model.dropped.items())
     if model.missing:
@@ -107,7 +128,9 @@ def data_notes(model: Fitted) -> Iterator[str]:
         imputed = ", imputed" if model.design.missing == "impute" else ""
         yield f"Missing or undefined values{imputed}: {listed(counts, 4)}"
     if model.design.left_out:
-        yield "Left out unless named: " + listed((f"{name} ({why})" for name, why in model.design.left_out.items()), 5)
+        yield "Left out unless named: " + listed(
+            (f"{name} ({why})" for name, why in model.design.left_out.items()), most
+        )
     if model.aliased:
         yield f"Aliased, since earlier terms determine them: {listed(model.aliased, 6)}"
 

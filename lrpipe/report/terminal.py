@@ -45,7 +45,7 @@ def _wrapped(lines: Iterable[str]) -> list[str]:
 def model_summary(model: Fitted, before: Sequence[str] = (), after: Sequence[str] = (), whole: bool = False) -> str:
     """R's table with the fit's notes. Unless `whole`, it shows as many terms as leave it one screen long."""
     checks = model.checks if whole else model.checks[:3]
-    notes = [*facts.fit_statistics(model), *facts.importance(model), *facts.data_notes(model)]
+    notes = [*facts.fit_statistics(model), *facts.importance(model), *facts.data_notes(model, whole)]
     if model.descent:
         notes.append(facts.convergence(model))
     notes += [f"Check: {check}" for check in checks]

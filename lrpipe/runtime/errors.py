@@ -56,13 +56,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def suggestion(name: str, known: Iterable[str], limit: int = 12) -> str:
     """A sentence that offers the nearest of the known names, or else lists them."""
     by_lower = {option.lower(): option for option in known}
     close = difflib.get_close_matches(name.lower(), by_lower, n=1)
     if close:
         return f"Did you mean {quoted(by_lower[close[0]])}?"
-    return f"There are: {listed(by_lower.values(), 12) or 'none'}."
+    return f"There are: {listed(by_lower.values(), limit) or 'none'}."
 
 
 def require(module: str, extra: str, purpose: str) -> None:

@@ -3,6 +3,7 @@
 LINE_BYTES = 4 << 20
 COLUMNS = 20_000
 LEVELS = 5_000_000
+DEFAULT_LEVELS = 1000  # text with more is a feature only if it is named
 ONLINE_TERMS = 1_000_000
 FILE_ROWS = 999_999_999
 FORMULA_CHARACTERS = 20_000

@@ -34,6 +34,7 @@ class Cancelled(Exception):
 listeners: list[Listener] = []
 _current: ContextVar[Activity | None] = ContextVar("activity", default=None)
 _failed: ContextVar[threading.Event | None] = ContextVar("failed", default=None)
+_noted: ContextVar[set[str] | None] = ContextVar("noted", default=None)
 
 
 @contextlib.contextmanager
@@ -73,7 +74,21 @@ def cancelling() -> Iterator[None]:
         _failed.reset(token)
 
 
+@contextlib.contextmanager
+def notes_once() -> Iterator[None]:
+    """Within the block no note is repeated, however often the rows are read."""
+    token = _noted.set(set())
+    try:
+        yield
+    finally:
+        _noted.reset(token)
+
+
 def note(message: str) -> None:
+    if (noted := _noted.get()) is not None:
+        if message in noted:
+            return
+        noted.add(message)
     log.info(message)
 
 

@@ -26,12 +26,15 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How files are read."""
 
     names: Annotated[Names, _help("A,B", "Column names of a file with no header.")] = ()
-    delimiter: Annotated[str | None, _help("CHAR", "Field separator, or 'tab'. Default: detected.")] = None
+    delimiter: Annotated[str | None, _help("CHAR", "Field separator, 'tab' or 'space'. Default: detected.")] = None
     encoding: Annotated[str | None, _help("NAME", "Text encoding, such as cp1251. Default: detected.")] = None
     decimal: Annotated[Literal[".", ","] | None, _help("", "Decimal mark. Default: detected.")] = None
-    date_order: Annotated[Literal["dmy", "mdy"] | None, _help("", "What 01/02/2024 means.")] = None
+    date_order: Annotated[Literal["dmy", "mdy", "ymd"] | None, _help("", "What 01/02/24 means.")] = None
+    date_format: Annotated[str | None, _help("FORMAT", "How times are written, such as %y%m%d.")] = None
+    comment: Annotated[str | None, _help("CHAR", "Ignore lines that start with this, or 'none'.")] = None
+    skip_lines: Annotated[tuple[Count, ...], _help("N,M", "Ignore these lines of each file, counted from 1.")] = ()
     na_values: Annotated[Names, _help("A,B", "Further values that mean missing, such as -200.")] = ()
-    sheet: Annotated[str | None, _help("NAME", "The sheet of an .xlsx file. Default: the first.")] = None
+    sheet: Annotated[str | None, _help("NAME", "The sheet of an .xlsx file. Default: the first visible.")] = None
     bad_rows: Annotated[Literal["error", "skip"], _help("", "Rows that cannot be parsed.")] = "error"
 
 
@@ -47,6 +50,9 @@ class Settings(Reading, frozen=True, kw_only=True, omit_defaults=True):
     where: Annotated[str | None, _help("EXPR", "Learn only from rows where this holds.")] = None
     weights: Annotated[str | None, _help("COL", "Weighted least squares.")] = None
     missing: Annotated[Literal["impute", "drop", "error"], _help("", "Missing feature values.")] = "impute"
+    timezone: Annotated[str | None, _help("NAME", "The clock that hour() and its like read. Default: the data's.")] = (
+        None
+    )
     intercept: Annotated[bool, _help("", "Fit through the origin.")] = True
 
     solver: Annotated[
@@ -93,6 +99,10 @@ class Settings(Reading, frozen=True, kw_only=True, omit_defaults=True):
     def subset(self, names: Names) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
 
+    def identity(self, names: Names) -> dict[str, Any]:
+        """What a stored hash covers of these options. One that format version 1 lacks counts only when it is set."""
+        return {name: value for name, value in self.subset(names).items() if value or name not in _SINCE_VERSION_2}
+
 
 READING: Names = Reading.__struct_fields__
 RESOURCES = ("memory", "threads", "scheduler", "scratch")
@@ -101,10 +111,23 @@ RUN_ONLY = ("test_size", "split_by", "max_rows", "window", "half_life", "gate")
 SHAPES_ROWS = (
     *READING,
     *("target", "features", "exclude", "categorical", "formula", "derive", "where", "weights"),
-    *("missing", "intercept", "cluster", "seed", "test_size", "split_by"),
+    *("missing", "timezone", "intercept", "cluster", "seed", "test_size", "split_by"),
 )
+_SINCE_VERSION_2 = ("date_format", "comment", "skip_lines", "timezone")
 SHAPES_MODEL = tuple(name for name in Settings.__struct_fields__ if name not in (*RESOURCES, "gate"))
-_COMMA_LISTS = ("names", "na_values", "features", "exclude", "categorical", "decay")
+_COMMA_LISTS = ("names", "na_values", "skip_lines", "features", "exclude", "categorical", "decay")
+_PATTERNS = {
+    "delimiter": r"space|[\x01-\t\x0b\x0c\x0e-!#-\x7f]",
+    "comment": r"none|[!#-~]",
+    "date_format": r"(?=.*%[YyFD])([^%]|%[aAbBdDeFfHIjMmpRSTyYz%])+",
+}
+_ACCEPTED = {
+    "delimiter": "one ASCII character, 'tab' or 'space'",
+    "comment": "one ASCII character, or 'none'",
+    "date_format": "a strptime format that has the year, such as '%d.%m.%y %H:%M'",
+    "skip_lines": "line numbers from 1, such as 2,3",
+    "decay": "two positive numbers, such as 5,200",
+}
 _NUMBERS_OR_AUTO = {"alpha": float, "max_rows": int}
 
 
@@ -129,8 +152,12 @@ def given_options(options: Mapping[str, Any]) -> dict[str, Any]:
         return given
     try:
         stored = tomllib.loads(paths.read(os.fspath(config)).decode("utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read the config file {config}: {error}.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read the config file {config}: {error.strerror or 'it is not there'}.") from None
+    except ValueError as error:
+        line = re.search(r"at (line \d+)", str(error))
+        place = f"{config}, {line[1]}," if line else config
+        raise InputError(f'The config file {place} is not TOML. Write each option like target = "price".') from None
     stored.pop("config", None)
     return given_options(stored) | given
 
@@ -145,9 +172,8 @@ def make_settings(options: Mapping[str, Any]) -> Settings:
     for name, value in given.items():
         try:
             tidy[name] = getattr(msgspec.convert({name: _tidy(name, value)}, Settings, strict=False), name)
-        except ValueError as error:
-            reason = str(error).split(" - at ")[0].replace("`", "")
-            raise InputError(f"{flag(name)} cannot be {quoted(value)}: {reason}.") from None
+        except ValueError:
+            raise InputError(f"{flag(name)} cannot be {quoted(value)}. It takes {_accepted(name)}.") from None
     settings = Settings(**tidy)
     parse_size(settings.memory)
     _refuse_conflicts(settings)
@@ -169,9 +195,35 @@ def _tidy(name: str, value: Any) -> Any:
         return str(value)
     if name == "delimiter":
         value = "\t" if value in ("tab", "\\t") else value
-        if len(str(value).encode()) != 1:
-            raise ValueError("it must be one ASCII character, or tab")
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if name in _PATTERNS and not re.fullmatch(_PATTERNS[name], str(value)):
+        raise ValueError
+    return value
+
+
+def _accepted(name: str) -> str:
+    """What an option takes, in words."""
+    if name in _ACCEPTED:
+        return _ACCEPTED[name]
+    [field] = [field for field in msgspec.inspect.type_info(Settings).fields if field.name == name]  # type: ignore[attr-defined]
+    return _in_words(field.type)
+
+
+def _in_words(kind: msgspec.inspect.Type) -> str:
+    match kind:
+        case msgspec.inspect.Metadata(type=inner):
+            return _in_words(inner)
+        case msgspec.inspect.UnionType(types=choices):
+            return " or ".join(_in_words(each) for each in choices if each != msgspec.inspect.NoneType())
+        case msgspec.inspect.LiteralType(values=words):
+            return " or ".join(f"'{word}'" for word in words)
+        case msgspec.inspect.IntType() | msgspec.inspect.FloatType():
+            bounds = {"above": kind.gt, "from": kind.ge, "and below": kind.lt, "up to": kind.le}
+            limits = [f"{word} {bound:,}" for word, bound in bounds.items() if bound is not None and bound < 1e300]
+            return " ".join(["a whole number" if isinstance(kind, msgspec.inspect.IntType) else "a number", *limits])
+        case msgspec.inspect.BoolType():
+            return "true or false"
+    return "text"
 
 
 def _refuse_conflicts(s: Settings) -> None:
@@ -192,6 +244,7 @@ def _refuse_conflicts(s: Settings) -> None:
     conflicts = [
         (s.formula and s.target, "--formula names the target itself. Leave out --target."),
         (s.formula and s.features, "--formula names the features itself. Leave out --features."),
+        (s.date_format and s.date_order, "--date-format gives the order itself. Leave out --date-order."),
         (s.learning_rate and s.decay, "Give either --learning-rate or --decay, not both."),
         (s.l1_ratio and not s.penalised, "--l1-ratio needs a penalty. Add --alpha."),
         (not s.standardize and not s.penalised, "--no-standardize needs a penalty. Add --alpha."),

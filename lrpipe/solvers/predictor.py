@@ -5,6 +5,7 @@ import polars as pl
 
 from lrpipe.model.design import ABSENT
 from lrpipe.model.fitted import Predictor
+from lrpipe.model.unseen import Fallback
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.linear import Linear
 from lrpipe.solvers.problem import Problem
@@ -34,6 +35,7 @@ def make_predictor(problem: Problem, linear: Linear) -> tuple[Predictor, Array]:
             theta.append(slopes[needed] * mean)
             origins.append(np.full(needed.sum(), -1))
     origin, seen = np.concatenate(origins), moments.low <= moments.high
+    margins = Fallback(problem.design, linear, moments).margins if problem.design.has_interactions else []
     predictor = Predictor(
         shift=basis.shift.tolist(),
         gaps=basis.gaps.tolist(),
@@ -44,5 +46,6 @@ def make_predictor(problem: Problem, linear: Linear) -> tuple[Predictor, Array]:
         high=np.where(seen, moments.high, 0).tolist(),
         mean=np.where(origin >= 0, problem.means[origin], 0).tolist(),
         spread=np.where(origin >= 0, problem.spreads[origin], 0).tolist(),
+        margins=list(margins),
     )
     return predictor, origin

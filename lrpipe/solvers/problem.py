@@ -1,13 +1,14 @@
 """A least-squares problem in term order, read off the moments."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lrpipe.model.design import Design
 from lrpipe.model.fitted import Descent, PenaltyPath
 from lrpipe.model.terms import choose_terms
+from lrpipe.model.unseen import Fallback
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.block import Block
 from lrpipe.numerics.factor import ALIASED, ALIASED_IF_COMPUTED, Factor
@@ -143,7 +144,10 @@ class Problem:
         return projected
 
     def linear(self, beta: Array) -> Linear:
-        return Linear.fitted(self.moments, self.theta(beta))
+        linear = Linear.fitted(self.moments, self.theta(beta))
+        if not self.design.has_interactions:
+            return linear
+        return replace(linear, fallback=Fallback(self.design, linear, self.moments))
 
     def expand(self, block: Block) -> Array:
         """A few rows as the plain matrix [terms, target], weighted."""

@@ -3,19 +3,50 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 import pyarrow as pa
 
+from lrpipe.model.batch import Levels
+from lrpipe.model.notation import fixed_offset
 from lrpipe.numerics.block import block_rows
 from lrpipe.runtime import paths
 from lrpipe.runtime.engine import MB, TASK_BYTES, Engine
-from lrpipe.runtime.errors import InputError, printable
+from lrpipe.runtime.errors import InputError, quoted
+from lrpipe.sources import zones
 from lrpipe.sources.files import File
-from lrpipe.sources.table import Piece, Raw, tidy_names
+from lrpipe.sources.table import Declared, Piece, Raw, tidy_names
+
+# Databases write "infinity" as the largest value of the type. Nothing real lies outside these years, 1 and 9999.
+_EARLIEST_SECOND, _LATEST_SECOND = -62_135_596_800, 253_402_300_799
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+def zone_of(array: Any) -> str | None:
+    return array.type.tz if isinstance(array, pa.Array) and pa.types.is_timestamp(array.type) else None
+
+
+def instants_of(array: Any) -> pl.Series | None:
+    """A column of dates or times as datetimes without a zone, in UTC if it had one. None for any other column."""
+    if isinstance(array, pl.Series):
+        return instants_of(array.to_arrow()) if array.dtype in (pl.Date, pl.Datetime) else None
+    if pa.types.is_dictionary(array.type):
+        return instants_of(array.dictionary_decode()) if pa.types.is_temporal(array.type.value_type) else None
+    if pa.types.is_date(array.type):
+        array = array.cast(pa.timestamp("s"), safe=False)
+    if not pa.types.is_timestamp(array.type):
+        return None
+    ticks, per_second = pl.Series(array.view(pa.int64())), _PER_SECOND[array.type.unit]
+    earliest = max(_EARLIEST_SECOND * per_second, 2 - 2**63)
+    latest = min(_LATEST_SECOND * per_second, 2**63 - 2)
+    if ticks.count() and not earliest <= ticks.min() <= ticks.max() <= latest:  # type: ignore[operator]
+        ticks = ticks.set(~ticks.is_between(earliest, latest).fill_null(True), None)
+    if per_second != 10**6:
+        ticks = ticks // 1000 if per_second > 10**6 else ticks * (10**6 // per_second)
+    return ticks.cast(pl.Datetime("us"))
 
 
 def to_series(array: Any) -> pl.Series:
@@ -24,6 +55,10 @@ def to_series(array: Any) -> pl.Series:
     kind = array.type
     if pa.types.is_dictionary(kind):
         return to_series(array.dictionary).gather(pl.Series(array.indices))
+    if (instants := instants_of(array)) is not None:
+        return _as_typed(array, instants)
+    if isinstance(kind, pa.BaseExtensionType):
+        return pl.Series([None if value is None else str(value) for value in array.to_pylist()], dtype=pl.String)
     if pa.types.is_float16(kind):
         array = array.cast(pa.float32())
     elif pa.types.is_decimal(kind) and not pa.types.is_decimal128(kind):
@@ -34,8 +69,33 @@ def to_series(array: Any) -> pl.Series:
     return series.cast(pl.String) if series.dtype == pl.Null else series
 
 
-def _is_flat(field: Any) -> bool:
-    return not pa.types.is_nested(field.type) and not isinstance(field.type, pa.BaseExtensionType)
+def _as_typed(array: Any, instants: pl.Series) -> pl.Series:
+    """Times in their own type, less the endless ones. Polars has no fixed offsets, so such a zone becomes UTC."""
+    if pa.types.is_date(array.type):
+        return instants.cast(pl.Date)
+    zone = zone_of(array)
+    if zone and (fixed_offset(zone) is not None or not zones.is_known(zone)):
+        zone = "UTC"
+    if array.type.unit == "ns" and instants.null_count() == array.null_count:
+        return pl.Series(array.view(pa.timestamp("ns", zone)))
+    return instants.dt.replace_time_zone("UTC").dt.convert_time_zone(zone) if zone else instants
+
+
+def _declared(kind: Any) -> Declared | None:
+    if pa.types.is_dictionary(kind):
+        return _declared(kind.value_type)
+    if pa.types.is_null(kind):
+        return None
+    if pa.types.is_nested(kind) or pa.types.is_interval(kind):
+        return Declared("nested")
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        return Declared("time", zones.canonical(kind.tz) if getattr(kind, "tz", None) else None)
+    if pa.types.is_temporal(kind):
+        return Declared("duration" if pa.types.is_duration(kind) else "time of day")
+    if pa.types.is_boolean(kind):
+        return Declared("boolean")
+    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    return Declared("number" if is_number else "text")
 
 
 @contextlib.contextmanager
@@ -45,8 +105,7 @@ def readable(shown: str) -> Iterator[None]:
     except (pa.ArrowException, OSError) as error:
         if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
             raise  # the storage failed, not the file
-        reason = printable(str(error).split(": ")[-1].split("\n")[0][:120]).rstrip(". ")
-        raise InputError(f"{shown} is damaged or incomplete ({reason}). Write or copy it again.") from None
+        raise InputError(f"{shown} is damaged or incomplete. Write or copy it again.") from None
 
 
 def as_raw(batches: Iterable[Any], positions: list[int], shown: str, first_row: int) -> Iterator[Raw]:
@@ -75,23 +134,39 @@ def _place(shown: str, first_row: int, row: int) -> str:
 
 class Columnar(abc.ABC):
     typed = True
+    native = True
+    points = True
+    elsewhere = ""
 
-    def __init__(self, shown: str, schema: Any) -> None:
+    def __init__(self, shown: str, schema: Any, rows: int | None, unranked: Collection[int] = ()) -> None:
+        """`unranked` are the positions of categories whose order of levels counts, though it is none of size."""
         self.shown, self.notes = shown, list[str]()
         self.names = tidy_names(["" if n.startswith("__index_level_") else n for n in schema.names], shown)
         self.single = frozenset(i for i, kind in enumerate(schema.types) if kind == pa.float32())
-        self._flat = [i for i, field in enumerate(schema) if _is_flat(field)]
-
-    def decimal(self) -> str | None:
-        return "."
+        self.declared = [_declared(kind) for kind in schema.types]
+        self._rows = rows
+        ranked = [i for i, kind in enumerate(schema.types) if pa.types.is_dictionary(kind) and kind.ordered]
+        for i in [*ranked, *unranked]:
+            if raw := next(self._head([i], 1), None):
+                labels = Levels.of(to_series(raw.columns[i].dictionary)).labels.str.normalize("NFC")
+                self.declared[i] = Declared("text", order=tuple(labels.unique(maintain_order=True)), ranked=i in ranked)
 
     @abc.abstractmethod
     def _head(self, positions: list[int], rows: int) -> Iterator[Raw]: ...
 
-    def sample(self, rows: int) -> list[pl.Series | None]:
-        raw = next(self._head(self._flat, rows), None)
-        columns = raw.columns if raw else dict.fromkeys(self._flat, pl.Series(dtype=pl.String))
-        return [to_series(columns[i][:rows]) if i in columns else None for i in range(len(self.names))]
+    def sample(self, rows: int, positions: Sequence[int]) -> list[pl.Series]:
+        found: dict[int, list[pl.Series]] = {i: [] for i in positions}
+        left = rows
+        for raw in self._head(sorted(found), rows) if found else ():
+            for i, pieces in found.items():
+                pieces.append(to_series(raw.columns[i][:left]))
+            left -= raw.rows
+            if left <= 0:
+                break
+        return [pl.concat(found[i] or [pl.Series(dtype=pl.String)]) for i in positions]
+
+    def is_within(self, rows: int) -> bool:
+        return self._rows is not None and self._rows <= rows
 
 
 def arrow_file(file: File) -> Any:
@@ -127,8 +202,8 @@ def _ipc(file: File) -> Iterator[tuple[Any, Iterable[Any]]]:
 class IpcTable(Columnar):
     def __init__(self, file: File) -> None:
         with _ipc(file) as (schema, _):
-            super().__init__(file.shown, schema)
-        self._piece = IpcPiece(file, file.size // (6 * max(len(self.names), 1)))
+            self._piece = IpcPiece(file, file.size // (6 * max(len(schema), 1)))
+        super().__init__(file.shown, schema, None)
 
     def _head(self, positions: list[int], rows: int) -> Iterator[Raw]:
         return self._piece.read(dict.fromkeys(positions, True))
@@ -154,30 +229,54 @@ class MemoryPiece:
         return as_raw(_cut(self.table.select(positions).to_batches()), positions, MemoryTable.SHOWN, self.first_row)
 
 
-def _as_arrow(table: Any) -> Any:
-    if hasattr(table, "select_dtypes"):  # pandas, whose categories may be intervals or other objects
-        table = table.copy(deep=False)
-        for name in table.select_dtypes("category"):
-            table[name] = table[name].cat.rename_categories(str)
-        return pa.Table.from_pandas(table, preserve_index=False)
-    if isinstance(table, dict | list):
-        table = pl.DataFrame(table, strict=False)
-    return table.to_arrow() if isinstance(table, pl.DataFrame) else pa.table(table)
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """A user's table in Arrow's form. A stream can be read only once, so it is gathered here."""
+
+    table: Any
+    unranked: tuple[int, ...] = ()  # the positions of pandas' unordered categories
+
+    @classmethod
+    def of(cls, data: Any) -> "InMemory":
+        try:
+            if hasattr(data, "select_dtypes"):
+                return cls._of_pandas(data)
+            if isinstance(data, dict | list):
+                data = pl.DataFrame(data, strict=False)
+            return cls(data.to_arrow() if isinstance(data, pl.DataFrame) else pa.table(data))
+        except InputError:
+            raise
+        except (pa.ArrowException, pl.exceptions.PolarsError, TypeError, ValueError):
+            raise InputError(
+                f"Give paths, or a pandas, Polars or Arrow table. This {type(data).__name__} cannot be read as one: "
+                "its columns need distinct names, one length and one type each."
+            ) from None
+
+    @classmethod
+    def _of_pandas(cls, frame: Any) -> "InMemory":
+        columns, unranked = [], []
+        for i, (name, column) in enumerate(frame.items()):
+            if column.dtype == "category":  # its levels may be intervals or other objects
+                column = column.cat.rename_categories(str)
+                unranked += [] if column.cat.ordered else [i]
+            try:
+                columns.append(pa.array(column, from_pandas=True))
+            except (pa.ArrowException, OverflowError, TypeError):
+                raise InputError(
+                    f"Column {quoted(name)} of the table holds values of several types. Convert it to one, or drop it."
+                ) from None
+        return cls(pa.Table.from_arrays(columns, list(map(str, frame.columns))), tuple(unranked))
 
 
 class MemoryTable(Columnar):
     SHOWN = "The table"
 
-    def __init__(self, table: Any) -> None:
-        try:
-            self._table = _as_arrow(table)
-        except (pa.ArrowException, pl.exceptions.PolarsError, TypeError, ValueError) as error:
-            reason = str(error).split("\n")[0][:150]
-            raise InputError(f"Give paths, or a pandas, Polars or Arrow table. This one fails: {reason}") from None
-        super().__init__(self.SHOWN, self._table.schema)
+    def __init__(self, origin: InMemory) -> None:
+        self._table = origin.table
+        super().__init__(self.SHOWN, self._table.schema, len(self._table), origin.unranked)
 
     def _head(self, positions: list[int], rows: int) -> Iterator[Raw]:
-        return MemoryPiece(self._table.slice(0, rows).combine_chunks(), 0).read(dict.fromkeys(positions, True))
+        return MemoryPiece(self._table.slice(0, rows), 0).read(dict.fromkeys(positions, True))
 
     def pieces(self, engine: Engine) -> list[Piece]:
         step = 4 * block_rows(len(self.names))

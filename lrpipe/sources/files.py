@@ -1,18 +1,19 @@
 """Finds the data files that DATA stands for."""
 
+import contextlib
 import glob
 import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 from urllib.parse import unquote
 
 from natsort import natsort_keygen
 
-from lrpipe.runtime import paths
-from lrpipe.runtime.errors import InputError, printable
+from lrpipe.runtime import paths, progress
+from lrpipe.runtime.errors import InputError, listed, printable
 
 BAD_ROWS_NAME = "lrpipe-bad-rows.csv"
 WORKSPACE_MARK = "lrpipe-workspace.json"
@@ -25,6 +26,10 @@ _NOT_DATA = re.compile(
     r"|\.(crc|md5|sha1|sha256|done|ok|ready|success|md|rst|html|pdf|png|jpg|py|ipynb|r|sh|sql|toml|ya?ml)$",
     re.IGNORECASE,
 )
+_TABLE_NAME = re.compile(
+    r"\.(csv|tsv|txt|parquet|pq|jsonl|ndjson|arrow|feather|xlsx)(\.gz|\.zst|\.zip)?$", re.IGNORECASE
+)
+_TABLE_LOG = re.compile(r"/(?:(?P<Delta>_delta_log/)|(?P<Hudi>\.hoodie/)|(?P<Iceberg>metadata/[^/]*\.metadata\.json$))")
 
 
 @dataclass(frozen=True)
@@ -51,44 +56,103 @@ class File:
             return False
 
 
-def find_files(data: Sequence[str], required: bool = True) -> list[File]:
-    """Files in natural name order. If `required`, every entry of `data` must hold one."""
+def find_files(data: Sequence[str], required: bool = True, announce: bool = False) -> list[File]:
+    """Files in natural name order. If `required`, every entry of `data` must hold one.
+
+    With `announce`, a note lists what was passed over.
+    """
     found: dict[str, tuple[int, str]] = {}
-    roots = []
+    roots: list[str] = []
+    passed_over: set[str] = set()
+    repeated: set[str] = set()
     for entry in map(paths.absolute, data):
-        root, files = _expand(entry)
+        root, files, ignored = _expand(entry)
         if required and not files:
             absent = "matches no data file" if glob.has_magic(entry) else "does not exist"
             problem = "holds no data files" if paths.exists(entry) else absent
-            raise InputError(f"{printable(paths.shown(entry))} {problem}. Check the path.")
+            hint = f" Passed over: {listed(sorted(ignored))}." if ignored else ""
+            raise InputError(f"{printable(paths.shown(entry))} {problem}. Check the path.{hint}")
         roots.append(root)
+        repeated |= files.keys() & found.keys()
+        passed_over |= {f"{root}/{name}" for name in ignored}
         found |= files
+    if len(found) > 1:
+        _refuse_table_formats(roots)
     shared = posixpath.dirname(os.path.commonprefix([f"{root}/" for root in roots]))
     # Hive keys are columns even when a shell has expanded DATA to the files of one partition.
     while "=" in posixpath.basename(shared):
         shared = posixpath.dirname(shared)
-    listed = [File(url, url.removeprefix(shared).lstrip("/"), *facts) for url, facts in found.items()]
-    return sorted(listed, key=lambda file: (name_order(file.name), file.name))
+    if announce:
+        _announce(
+            *([url.removeprefix(shared).lstrip("/") for url in urls] for urls in (passed_over - found.keys(), repeated))
+        )
+    files_found = [File(url, url.removeprefix(shared).lstrip("/"), *facts) for url, facts in found.items()]
+    return sorted(files_found, key=lambda file: (name_order(file.name), file.name))
 
 
-def _expand(entry: str) -> tuple[str, dict[str, tuple[int, str]]]:
-    """The folder that names are relative to, and the files."""
+def _announce(passed_over: list[str], repeated: list[str]) -> None:
+    if passed_over:
+        names = sorted(passed_over, key=lambda name: (not _TABLE_NAME.search(name), name_order(name)))
+        progress.note(
+            f"Left out, since their names are not those of data: {listed(names)}. To read one, name it as DATA."
+        )
+    if repeated:
+        progress.note(f"Skipped the second mention of the same file: {listed(sorted(repeated))}.")
+
+
+def _expand(entry: str) -> tuple[str, dict[str, tuple[int, str]], set[str]]:
+    """The folder that names are relative to, the files, and the names of the files and folders passed over."""
     pattern = glob.has_magic(entry) and not paths.exists(entry)
     if not pattern and _is_file(entry):
-        return posixpath.dirname(entry), {entry: _describe(entry)}
+        return posixpath.dirname(entry), {entry: _describe(entry)}, set()
     root = posixpath.dirname(re.split(r"[*?\[]", entry)[0]) if pattern else entry
-    files = dict(_list_remote(entry, pattern) if paths.is_remote(entry) else _list_local(entry, pattern))
-    workspaces = tuple(url.removesuffix(WORKSPACE_MARK) for url in files if url.endswith(f"/{WORKSPACE_MARK}"))
-    return root, {
-        url: facts
-        for url, facts in files.items()
-        if not url.startswith(workspaces) and not _is_ignored(url.removeprefix(root).strip("/"))
-    }
+    listing = dict(_list_remote(entry, pattern) if paths.is_remote(entry) else _list_local(entry, pattern))
+    for url in listing:
+        if mark := _TABLE_LOG.search(url):
+            _refuse_table(url[: mark.start()], str(mark.lastgroup))
+    _refuse_table_formats([root])
+    workspaces = tuple(url.removesuffix(WORKSPACE_MARK) for url in listing if url.endswith(f"/{WORKSPACE_MARK}"))
+    files, ignored = {}, set()
+    for url, facts in listing.items():
+        if not url.startswith(workspaces):
+            if name := _ignored_part(url.removeprefix(root).strip("/")):
+                ignored.add(name)
+            else:
+                files[url] = facts
+    return root, files, ignored
 
 
-def _is_ignored(name: str) -> bool:
+def _ignored_part(name: str) -> str | None:
+    """The name, or as much of it as makes it no data. A hidden folder stands for all but the tables in it."""
     *folders, last = name.split("/")
-    return bool(_NOT_DATA.search(last)) or any(f.startswith((".", "_")) and "=" not in f for f in folders)
+    for depth, folder in enumerate(folders, 1):
+        if folder.startswith((".", "_")) and "=" not in folder:
+            return name if _TABLE_NAME.search(last) else "/".join(folders[:depth]) + "/"
+    return name if _NOT_DATA.search(last) else None
+
+
+def _refuse_table_formats(roots: Sequence[str]) -> None:
+    """A folder may be a partition of such a table, or its files may have been listed by a glob."""
+    folders = set()
+    for folder in set(roots):
+        while "=" in posixpath.basename(folder):
+            folder = posixpath.dirname(folder)
+        folders.add(folder)
+    for folder in sorted(folders):
+        with contextlib.suppress(OSError):  # the folders above DATA need not be readable
+            for name, kind in (("_delta_log", "Delta"), (".hoodie", "Hudi")):
+                if not folder.startswith("http") and paths.exists(f"{folder}/{name}"):
+                    _refuse_table(folder, kind)
+            table, last = posixpath.split(folder)
+            if last == "data" and any(name.endswith(".metadata.json") for name in paths.children(f"{table}/metadata")):
+                _refuse_table(table, "Iceberg")
+
+
+def _refuse_table(folder: str, kind: str) -> NoReturn:
+    raise InputError(
+        f"{printable(paths.shown(folder))} is {'an' if kind == 'Iceberg' else 'a'} {kind} table, which is not read: "
+        "its folder also keeps the files of deleted rows. Export its current rows to Parquet, and use those."
+    )
 
 
 def _is_file(url: str) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from lrpipe.model.language import fold_name
+from lrpipe.model.scope import fold_name
 from lrpipe.runtime import limits
 from lrpipe.runtime.errors import InputError, counted
 from lrpipe.runtime.settings import Reading
@@ -25,7 +25,6 @@ class Header:
     delimiter: str
     columns: int  # fields of the header, unnamed ones at its end included
     widths: frozenset[int]  # field counts that a row may have, given empty trailing columns
-    offset: int  # bytes before the first row
     lines: int  # lines before the first row
     skipped: int  # lines above the header that hold text
 
@@ -42,9 +41,10 @@ def split_fields(record: str, delimiter: str) -> list[str]:
 def find_header(head: bytes, wanted: Sequence[str], reading: Reading, shown: str) -> Header:
     raw = list(islice(_records(head), SEARCHED_LINES))
     records = [record.decode(errors="replace") for record in raw]
+    uncommented = [_without_mark(record) for record in records]
     separators = re.escape(reading.delimiter or _DELIMITERS)
     cell = re.compile(rf'"(?:[^"]|"")*+"|[^{separators}\s][^{separators}]*')
-    cells = [[fold_name(text.strip('"')) for text in cell.findall(record[:300_000])] for record in records]
+    cells = [[fold_name(text.strip('"')) for text in cell.findall(record[:300_000])] for record in uncommented]
     filled = [i for i, line in enumerate(cells) if any(line)]
     if not filled:
         raise InputError(f"{shown} is empty. Remove it, or wait until it is written.")
@@ -54,17 +54,20 @@ def find_header(head: bytes, wanted: Sequence[str], reading: Reading, shown: str
     candidates = [i for i in filled if scores[i] == max(scores)]
     widths = [len(cells[i]) for i in candidates]
     usual = max(widths) if max(scores) else statistics.median_high(widths)
-    line = next(i for i in candidates if len(cells[i]) > usual / 2)  # a title is narrower than the table
+    candidates = [i for i in candidates if len(cells[i]) > usual / 2]  # a title is narrower than the table
+    line = min(candidates, key=lambda i: records[i].startswith("#"))  # a comment may list the columns too
     headless = bool(reading.names) and (not folded or max(scores) < len(folded))
     line = filled[0] if headless else line
 
     delimiter = reading.delimiter or _delimiter(records[line])
-    names = list(reading.names) if headless else split_fields(records[line], delimiter)
+    names = list(reading.names) if headless else split_fields(uncommented[line], delimiter)
     body = line + (not headless)
     rows = [split_fields(records[i], delimiter) for i in filled if i >= body][:20]
     if headless and rows and len(rows[0]) < len(names):
         raise InputError(f"{shown} has {counted(len(rows[0]), 'column')}, but --names gives {len(names)}.")
-    if not headless and rows and records[body].startswith('"') and _has_row_names(rows, len(names)):
+    # Between commas, one field too many is more likely a decimal comma, so there the name must be in quotes.
+    could_be_named = not headless and rows and (delimiter != "," or records[body].startswith('"'))
+    if could_be_named and _has_row_names(rows, len(names)):
         names.insert(0, "")
     width = len(names)
     names = tidy_names(names, shown)
@@ -76,10 +79,22 @@ def find_header(head: bytes, wanted: Sequence[str], reading: Reading, shown: str
         delimiter=delimiter,
         columns=width,
         widths=frozenset({len(names), width, max(padded, len(names))}),
-        offset=sum(map(len, raw[:body])),
-        lines=sum(record.count(b"\n") for record in raw[:body]),
+        lines=sum(record.rstrip(b"\n").count(b"\n") + 1 for record in raw[:body]),
         skipped=filled.index(line),
     )
+
+
+def _without_mark(line: str) -> str:
+    """NumPy writes its header as a comment. But a column may be named "# of rooms", so the name must be one word."""
+    return line[2:] if re.match(rf"# \w+[{_DELIMITERS}]", line) else line
+
+
+def after_lines(data: bytes, lines: int) -> int:
+    """The offset at which so many lines end."""
+    offset = 0
+    for _ in range(lines):
+        offset = data.find(b"\n", offset) + 1 or len(data)
+    return offset
 
 
 def _has_row_names(rows: list[list[str]], headings: int) -> bool:

@@ -21,7 +21,7 @@ from lrpipe.runtime.engine import Engine
 from lrpipe.runtime.errors import InputError, listed, quoted
 from lrpipe.runtime.settings import Reading
 from lrpipe.sources.files import File
-from lrpipe.sources.sheets import sheet_as_csv
+from lrpipe.sources.sheets import read_sheet
 
 SLAB_BYTES = 8 << 20
 HEAD_BYTES = 1 << 20
@@ -97,14 +97,16 @@ class Text:
                 elif self.packing == "zip":
                     stream = self._member(zipfile.ZipFile(stream))
                 elif self.packing == "xlsx":
-                    stream = io.BytesIO(sheet_as_csv(self.file, self.sheet))
+                    stream = io.BytesIO(read_sheet(self.file, self.sheet).text)
                 yield stream
             except (OSError, EOFError, zlib.error, zipfile.BadZipFile, RuntimeError) as error:
                 if type(error) not in (OSError, gzip.BadGzipFile) and isinstance(error, OSError):
                     raise
                 if getattr(error, "errno", None) or not self.packing:
                     raise
-                raise InputError(f"{self.file.shown} is damaged or incomplete ({error}). Copy it again.") from None
+                raise InputError(
+                    f"{self.file.shown} is damaged or incomplete, or needs a password. Copy it again."
+                ) from None
 
     def _member(self, archive: zipfile.ZipFile) -> IO[bytes]:
         names = [n for n in archive.namelist() if not n.endswith("/") and not n.startswith(("__MACOSX", "."))]
@@ -210,15 +212,18 @@ def _encoding(head: bytes, reading: Reading, shown: str) -> str:
 
     if reading.encoding:
         try:
+            "".encode(reading.encoding)  # refuses codecs that are not for text, such as hex
             return codecs.lookup(reading.encoding).name.removesuffix("-sig")
-        except LookupError:
+        except (LookupError, ValueError):
             raise InputError(f"--encoding {quoted(reading.encoding)} is unknown. Try cp1252 or utf-16.") from None
     while len(head) > HEAD_BYTES - 1024 and not head[-2:].isascii():  # do not end inside a character
         head = head[:-2]
     # Windows code pages cannot be told apart on a table's few words, so only the Western one is tried.
-    best = charset_normalizer.from_bytes(
+    matches = charset_normalizer.from_bytes(
         head, cp_isolation=["ascii", "utf_8", "utf_16", "cp1252"], threshold=100, preemptive_behaviour=False
-    ).best()
+    )
+    # On a few cells the library may like another reading better, but valid UTF-8 does not arise by chance.
+    best = next((match for match in matches if "utf_8" in match.could_be_from_charset), matches.best())
     if best is None or "\0" in str(best):
         raise InputError(f"{shown} has zero bytes or is in no known encoding. If it is a text table, pass --encoding.")
     return codecs.lookup(best.encoding).name.replace("ascii", "utf-8")

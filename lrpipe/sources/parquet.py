@@ -74,7 +74,7 @@ class ParquetPiece:
             if len(sets) <= 1:
                 batches = decode(self.groups, [names[i] for i in positions])
             elif head:
-                batches = [_side_by_side([next(decode(self.groups, each)) for each in sets])]
+                batches = [_side_by_side([next(decode(self.groups, each)) for each in sets])] if self.groups else []
             else:
                 batches = (b for group in self.groups for b in _by_sets(decode([group], each) for each in sets))
             if self.rows > HUGE_GROUP_ROWS:  # it cannot be split, so decode it ahead
@@ -107,12 +107,12 @@ def _by_sets(decoders: Iterator[Iterator[Any]]) -> Iterator[Any]:
 class ParquetTable(Columnar):
     def __init__(self, file: File) -> None:
         footer, schema = _footer(file)
-        super().__init__(file.shown, schema)
         self._file = file
         groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
         self._sizes = [group.num_rows for group in groups]
         largest = max((group.total_byte_size for group in groups), default=0)
         self._page_bytes = min(largest // max(footer.num_columns, 1) + 1, PAGE_BYTES)
+        super().__init__(file.shown, schema, footer.num_rows)
 
     def _head(self, positions: list[int], rows: int) -> Iterator[Raw]:
         piece = ParquetPiece(self._file, list(range(len(self._sizes))), 0, 0, self._page_bytes)

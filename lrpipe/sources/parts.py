@@ -1,8 +1,8 @@
 """The pieces of a source as parts, which yield encoded rows."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,6 +24,28 @@ class Split:
 
     seed: int
     test_size: float
+
+
+class FirstRow(NamedTuple):
+    """What a file's first row holds, spelled the same in every format and column order."""
+
+    numbers: str = ""
+    dates: str = ""
+
+    @property
+    def digest(self) -> str:
+        return f"{hash_text(f'{self.numbers};{self.dates}'):016x}"
+
+
+def side_key(first_row: FirstRow, name: str, taken: set[str]) -> str:
+    """What sets a file's sides and folds apart from other files', besides the numbers in its first row.
+
+    That is the row's dates, so that the sides outlast a renaming. Where another file in `taken`
+    starts with the same row, it is the name too.
+    """
+    key = f"{first_row.dates};{name}" if first_row.digest in taken else first_row.dates
+    taken.add(first_row.digest)
+    return key and f"{hash_text(key):016x}"
 
 
 class EncodedPart(Part, Protocol):
@@ -49,10 +71,14 @@ class SourcePart:
     piece: Piece
     converter: Converter
     design: Design
-    split: Split | None = None
-    salt: int = 0
-    typed: bool = True  # whether text in the file is known to be text
-    single: bool = False
+    split: Split | None
+    opening: FirstRow  # of its file
+    single: bool
+    side_key: str = ""
+
+    @property
+    def salt(self) -> int:
+        return hash_text(self.opening.numbers + self.side_key, self.split.seed) if self.split else 0
 
     @property
     def rows(self) -> int:
@@ -78,6 +104,7 @@ class SourcePart:
         first = self.first_row
         for batch in self.batches():
             observe(batch)
+            self.converter.guesses.keep_levels(batch.texts, tally)
             encoder = Encoder(self.design, batch)
             rows, groups = encoder.usable(tally), self._groups(encoder, first, batch.rows)
             first += batch.rows
@@ -97,3 +124,7 @@ class SourcePart:
 
     def blocks(self) -> Iterator[Block]:
         return (block for block, _ in self.encoded(Tally()))
+
+
+def keyed(parts: Sequence[SourcePart], key: str) -> list[SourcePart]:
+    return [replace(part, side_key=key) for part in parts]

@@ -5,6 +5,7 @@ import csv
 import functools
 import io
 import zipfile
+from typing import NamedTuple
 
 from lrpipe.runtime import limits, paths
 from lrpipe.runtime.errors import InputError, quoted, suggestion
@@ -17,10 +18,16 @@ def is_workbook(file: File) -> bool:
     return False
 
 
+class Sheet(NamedTuple):
+    name: str
+    others: list[str]  # the names of the other sheets
+    text: bytes  # a line per row, so that the rules for headers and totals apply to it too
+
+
 @functools.lru_cache(maxsize=1)
-def sheet_as_csv(file: File, sheet: str | None) -> bytes:
-    """One sheet as text, a line per row, so that the rules for headers and totals apply to it too."""
-    from python_calamine import CalamineError, CalamineWorkbook
+def read_sheet(file: File, name: str | None) -> Sheet:
+    """By default, the first visible one."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
     with paths.open_reader(file.url) as stream:
         if sum(member.file_size for member in zipfile.ZipFile(stream).infolist()) > limits.SPREADSHEET_BYTES:
@@ -28,14 +35,20 @@ def sheet_as_csv(file: File, sheet: str | None) -> bytes:
         stream.seek(0)
         try:
             book = CalamineWorkbook.from_filelike(stream)
-            if sheet is not None and sheet not in book.sheet_names:
-                raise InputError(f"{file.shown} has no sheet {quoted(sheet)}. {suggestion(sheet, book.sheet_names)}")
-            rows = book.get_sheet_by_name(sheet or book.sheet_names[0], load_merged_cells=False).to_python(
-                skip_empty_area=False
-            )
-        except CalamineError as error:
-            raise InputError(f"{file.shown} is not a readable workbook ({error}). Save it again.") from None
+            sheets = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
+            names = [each.name for each in sheets]
+            name = name or next((each.name for each in sheets if each.visible == SheetVisibleEnum.Visible), "")
+            if name not in names:
+                raise InputError(f"{file.shown} has no sheet {quoted(name)}. {suggestion(name, names)}")
+            sheet = book.get_sheet_by_name(name, load_merged_cells=False)
+            rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+        except CalamineError:
+            raise InputError(f"{file.shown} is not a readable workbook. Save it again.") from None
     out = io.StringIO()
-    writer = csv.writer(out, delimiter="\t", lineterminator="\n")
-    writer.writerows([repr(c).removesuffix(".0") if isinstance(c, float) else c for c in row] for row in rows)
-    return out.getvalue().encode()
+    csv.writer(out, delimiter="\t", lineterminator="\n").writerows(map(_cell_text, row) for row in rows)
+    return Sheet(name, [other for other in names if other != name], out.getvalue().encode())
+
+
+def _cell_text(cell: object) -> object:
+    """An error such as #REF! keeps its text, as in a CSV file."""
+    return repr(cell).removesuffix(".0") if isinstance(cell, float) else getattr(cell, "value", cell)

@@ -1,106 +1,151 @@
-"""Looks at samples of a few files to say what each column is."""
+"""Gathers the evidence on each column: from the first rows of a few files, and where that is not enough, from all."""
 
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-import polars as pl
-
-from lrpipe.model.language import fold_name
-from lrpipe.model.planning import ColumnGuess
-from lrpipe.sources import numbers, times
+from lrpipe.model.scope import Column, fold_name
+from lrpipe.runtime import progress
+from lrpipe.runtime.engine import Engine
+from lrpipe.runtime.errors import InputError
+from lrpipe.runtime.settings import Reading
+from lrpipe.sources.column_types import column_type
+from lrpipe.sources.columnar import to_series
+from lrpipe.sources.dataset import open_each
+from lrpipe.sources.evidence import Evidence, evidence_of
+from lrpipe.sources.guesses import Heading
 from lrpipe.sources.source import Source
-from lrpipe.sources.table import SAMPLE_ROWS
+from lrpipe.sources.table import SAMPLE_ROWS, Declared, Piece, Request
 
-DEFAULT_LEVELS = 1000
-_CODE_NAME = re.compile(r"(?i:(^|[\W_])(id|code|zip|zipcode|postcode|key|type)$)|[a-zA-Z]I[Dd]$")
-_TRUTHS = ({"true", "false", "yes", "no", "0", "1"}, {"t", "f"}, {"y", "n"})
+SAMPLED_FILES = 9
+SAMPLED_CELLS = 1_000_000
 
-
-# By column: its first cells, and whether text in them is known to be text.
-Sample = dict[str, tuple[pl.Series | None, bool]]
+Findings = dict[str, Evidence]  # by column
 
 
-def sample_of(source: Source, files: int) -> Sample:
-    """One file's share of what is looked at."""
-    table = source.table
-    rows = min(SAMPLE_ROWS, 100 + 1_000_000 // (files * max(len(table.names), 1)))
-    columns = {name: (column, table.typed) for name, column in zip(table.names, table.sample(rows))}
-    return columns | {name: (pl.Series([value]), False) for name, value in source.keys.items() if name not in columns}
+@dataclass(frozen=True)
+class Recount:
+    """What a census needs of one file."""
+
+    declared: dict[str, Declared | None]
+    keys: Findings
+    pieces: list[Piece]
+    positions: dict[str, int]  # of the columns to read
 
 
-def survey(files: Sequence[Sample], na_values: Sequence[str], unanimous: bool) -> dict[str, ColumnGuess]:
-    """A guess for each column, under its spelling in the first file that has it.
+class Survey:
+    """Columns stand under their spelling in the first file that has them.
 
     To be a feature by default, a column must be in most files, or in all if `unanimous`.
     """
-    spelling: dict[str, str] = {}
-    samples: dict[str, list[tuple[pl.Series | None, bool]]] = defaultdict(list)
-    for own in files:
-        for name, sample in own.items():
-            earlier = spelling.setdefault(fold_name(name), name)
-            if name:  # names that differ only in case within one file stay apart
-                samples[name if earlier in own else earlier].append(sample)
-    guesses = {}
-    for name, found in samples.items():
-        guess = guess_column(name, found, na_values)
-        if len(found) < len(files) if unanimous else 2 * len(found) <= len(files):
-            guess = ColumnGuess(guess.kind, "not in every file")
-        elif re.fullmatch(r"Unnamed: \d+", name):
-            guess = ColumnGuess(guess.kind, "a row index")
-        guesses[name] = guess
-    return guesses
+
+    def __init__(self, origins: Sequence[Any], request: Request, target: str | None, unanimous: bool) -> None:
+        self.evidence: Findings = defaultdict(Evidence)
+        self.complete: set[str] = set()  # columns of which all rows have been seen
+        self.headings: set[Heading] | None = set()  # of the sampled files; None once all files have been opened
+        self._origins = origins
+        self._request = request
+        self._target = target
+        self._unanimous = unanimous
+        self._spelling: dict[str, str] = {}
+        self.unnamed: dict[str, str] = {}  # columns that hold something but have no name
+        self._sample()
+
+    def _sample(self) -> None:
+        count = min(len(self._origins), SAMPLED_FILES)
+        samples, errors = [], []
+        for origin in (self._origins[i * len(self._origins) // count] for i in range(count)):
+            try:
+                source = Source(origin, self._request)
+                source.require(self._target)
+                rows = min(SAMPLE_ROWS, 100 + SAMPLED_CELLS // (count * max(len(source.table.names), 1)))
+                samples.append((source, source.sample(rows), source.table.is_within(rows)))
+            except InputError as error:  # the pass over the rows reports it
+                errors.append(error)
+        if not samples:
+            raise errors[0]
+        self.shown = samples[0][0].table.shown
+        self.hint = samples[0][0].hint
+        self._files = len(samples)
+        for source, sample, _ in samples:
+            self._declare(source.declared)
+            self._add({name: evidence_of(cells, self._request.reading) for name, cells in sample.items()})
+            self.unnamed |= {f"column {i + 1}": "no name" for i in source.unnamed()}
+        self.headings = {source.heading for source, _, _ in samples} if count < len(self._origins) else None
+        if self.headings is None and all(whole for _, _, whole in samples):
+            self.complete = set(self.evidence)
+
+    def _key(self, name: str, beside: Collection[str]) -> str:
+        """Names that differ only in case within one file stay apart."""
+        earlier = self._spelling.setdefault(fold_name(name), name)
+        return name if earlier in beside else earlier
+
+    def _declare(self, declared: dict[str, Declared | None]) -> None:
+        for name, own in declared.items():
+            self.evidence[self._key(name, declared)].add(Evidence({own} if own else set(), files=1))
+
+    def _add(self, findings: Findings) -> None:
+        for name, evidence in findings.items():
+            self.evidence[self._key(name, findings)].add(evidence)
+
+    def census(self, columns: Collection[str], engine: Engine) -> None:
+        """Open every file, and read all rows of these columns."""
+        use = functools.partial(_recount, self._target, frozenset(map(fold_name, columns)), self._request.reading)
+        files = [each for each in open_each(self._origins, self._request, use, engine) if isinstance(each, Recount)]
+        for name, evidence in self.evidence.items():
+            self.evidence[name] = Evidence() if name in columns else replace(evidence, files=0)
+        for file in files:
+            self._declare(file.declared)
+            self._add(file.keys)
+        jobs = [(piece, file.positions) for file in files if file.positions for piece in file.pieces]
+        if jobs:
+            task_bytes = max(2 * piece.task_bytes(dict.fromkeys(where.values(), False)) for piece, where in jobs)
+            with progress.activity("Finding the columns' types", sum(piece.rows for piece, _ in jobs)):
+                self._add(engine.reduce(functools.partial(_count, self._request.reading), jobs, _merged, task_bytes))
+        self._files = len(files)
+        self.complete |= set(columns)
+        self.headings = None
+
+    def columns(self) -> dict[str, Column]:
+        columns = {}
+        for name, evidence in self.evidence.items():
+            column = column_type(name, evidence, name in self.complete)
+            if evidence.files < self._files if self._unanimous else 2 * evidence.files <= self._files:
+                column = replace(column, unsuitable="not in every file")
+            elif re.fullmatch(r"Unnamed: \d+", name):
+                column = replace(column, unsuitable="a row index")
+            columns[name] = column
+        return columns
 
 
-def guess_column(name: str, samples: list[tuple[pl.Series | None, bool]], na_values: Sequence[str]) -> ColumnGuess:
-    filled = [(column, typed) for column, typed in samples if column is not None and column.count()]
-    if any(column is None for column, _ in samples):
-        return ColumnGuess("text", "nested values")
-    if not filled:
-        return ColumnGuess("number")
-    first, typed = filled[0]
-    if first.dtype in (pl.Date, pl.Datetime):
-        return ColumnGuess("time", "dates")
-    if first.dtype == pl.Time:
-        return ColumnGuess("number", "times of day")
-    if first.dtype != pl.String:
-        return _numeric(name, first.drop_nulls())
-    cells = pl.concat([column for column, _ in filled if column.dtype == pl.String])
-    values = numbers.present(cells).drop_nulls()
-    values = values.filter(~values.is_in(list(na_values))) if na_values else values
-    if not typed and (guess := _written_number(name, values)):
-        return guess
-    if 2 * times.looks_like_time(values).sum() > len(values):
-        return ColumnGuess("time", "dates")
-    if 2 * values.str.contains(r"^\d\d?:\d\d(:\d\d)?$").sum() > len(values):
-        return ColumnGuess("text", "times of day")
-    levels = values.n_unique()
-    if levels > DEFAULT_LEVELS:
-        return ColumnGuess("text", f"over {DEFAULT_LEVELS:,} levels", levels=_likely_levels(values))
-    mostly_distinct = levels > 10 and 2 * levels > len(values)
-    return ColumnGuess("text", "mostly distinct values" if mostly_distinct else "", levels=levels)
+def _recount(target: str | None, columns: frozenset[str], reading: Reading, source: Source, engine: Engine) -> Recount:
+    source.require(target)
+    declared = source.declared
+    flat = {name for name, own in declared.items() if fold_name(name) in columns and (not own or own.type != "nested")}
+    positions = {name: i for i, name in enumerate(source.table.names) if name in flat}
+    keys = {name: evidence_of(cells, reading) for name, cells in source.key_cells().items() if name in flat}
+    return Recount(declared, keys, source.table.pieces(engine) if positions else [], positions)
 
 
-def _written_number(name: str, values: pl.Series) -> ColumnGuess | None:
-    """Numbers if most cells are, so that a stray word is an error and never makes categories."""
-    if values.str.contains(r"^0\d+$").any() and 2 * values.str.contains(r"^\d+$").sum() > len(values):
-        return None  # codes with leading zeros
-    plain = values.cast(pl.Float64, strict=False).drop_nulls()
-    if 2 * len(plain) >= len(values) or 2 * numbers.looks_numeric(values).sum() >= len(values):
-        return _numeric(name, plain)
-    words = set(values.str.to_lowercase().unique().head(7))
-    return ColumnGuess("number") if words <= _TRUTHS[0] or words in _TRUTHS[1:] else None
+def _count(reading: Reading, job: tuple[Piece, dict[str, int]]) -> Findings:
+    piece, positions = job
+    found: Findings = {}
+    try:
+        for raw in piece.read(dict.fromkeys(positions.values(), False)):
+            here = {name: evidence_of(to_series(raw.columns[i]), reading) for name, i in positions.items()}
+            found = _merged([found, here])
+            progress.advance(raw.rows)
+    except InputError:  # the pass over the rows reports it
+        return found
+    return found
 
 
-def _numeric(name: str, values: pl.Series) -> ColumnGuess:
-    if not values.dtype.is_numeric() or not (values.cast(pl.Float64) % 1 == 0).all():
-        return ColumnGuess("number")
-    levels = _likely_levels(values)
-    return ColumnGuess("number", code_like=levels > 2 and bool(_CODE_NAME.search(name)), levels=levels)
-
-
-def _likely_levels(sample: pl.Series) -> int:
-    """The levels in a sample, and if they are many, Chao's estimate of those that it has missed."""
-    counts = sample.unique_counts().to_numpy()
-    once, twice = int((counts == 1).sum()), int((counts == 2).sum())
-    return len(counts) + (once * (once - 1) // (2 * twice + 2) if len(counts) > DEFAULT_LEVELS else 0)
+def _merged(many: Iterable[Findings]) -> Findings:
+    total: Findings = defaultdict(Evidence)
+    for findings in many:
+        for name, evidence in findings.items():
+            total[name].add(evidence)
+    return total

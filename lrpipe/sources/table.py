@@ -1,17 +1,57 @@
-"""What every file format provides: names, a sample, and pieces that can be read side by side."""
+"""What every file format provides: names, declared types, a sample, and pieces that can be read side by side."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import polars as pl
 
 from lrpipe.model.batch import BadRow
+from lrpipe.model.design import Design
 from lrpipe.runtime import limits
 from lrpipe.runtime.engine import Engine
 from lrpipe.runtime.errors import InputError
+from lrpipe.runtime.settings import Reading
 
 SAMPLE_ROWS = 20_000
+
+
+@dataclass(frozen=True)
+class Request:
+    """How to open a table."""
+
+    wanted: tuple[str, ...]  # names that help to find the header of a text file
+    reading: Reading
+    all_columns: bool = False  # whether columns that nobody has named matter too
+    usual_skips: tuple[int, ...] = ()  # lines to ignore if they hold no data
+
+    @classmethod
+    def of(cls, design: Design, wanted: Sequence[str], reading: Reading) -> "Request":
+        """For files that a trained model is used on."""
+        return cls(tuple(wanted), reading, usual_skips=design.notation.skipped_lines)
+
+
+class Declared(NamedTuple):
+    """What a typed format says that a column holds."""
+
+    type: Literal["number", "boolean", "text", "time", "time of day", "duration", "nested"]
+    zone: str | None = None
+    order: tuple[str, ...] = ()  # of a category's levels
+    ranked: bool = False  # whether that is an order of size
+
+
+class Lines(Protocol):
+    """The rows of a delimited file as they were written."""
+
+    @property
+    def names(self) -> list[str]: ...
+
+    @property
+    def header_line(self) -> int: ...
+
+    def line(self, row: int) -> int: ...
+
+    def fields(self, row: int) -> list[str]: ...
 
 
 @dataclass
@@ -23,6 +63,7 @@ class Raw:
     place: Callable[[int], str]
     text: Callable[[int], str] = lambda row: ""  # the row as it was written
     bad: dict[int, BadRow] = field(default_factory=dict)
+    lines: Callable[[], Lines] | None = None
 
 
 class Piece(Protocol):
@@ -38,21 +79,25 @@ class Piece(Protocol):
         """About how much memory it takes to read and encode these columns."""
 
     def read(self, columns: Mapping[int, bool]) -> Iterator[Raw]:
-        """`columns` says for each wanted position whether it will be used only as a number."""
+        """`columns` says for each wanted position whether only its values as floats matter."""
 
 
 class Table(Protocol):
     shown: str  # its name in messages
     names: list[str]  # "" for a column without one
+    declared: list[Declared | None]
     typed: bool  # whether text in it is known to be text
+    native: bool  # whether a program wrote its numbers, with a decimal point whatever the language
+    points: bool  # whether 1.250 has decimals where nothing shows otherwise
     single: frozenset[int]  # columns that fit float32
     notes: list[str]
+    elsewhere: str  # where to look for a column that it lacks
 
-    def sample(self, rows: int) -> list[pl.Series | None]:
-        """The first rows of every column; None for one of nested values."""
+    def sample(self, rows: int, positions: Sequence[int]) -> list[pl.Series]:
+        """The first rows of these columns, none of which may be nested."""
 
-    def decimal(self) -> str | None:
-        """The decimal mark that the file as a whole points to."""
+    def is_within(self, rows: int) -> bool:
+        """Whether a sample of so many rows is all of it."""
 
     def pieces(self, engine: Engine) -> list[Piece]:
         """Finding them may itself take a pass over the file."""

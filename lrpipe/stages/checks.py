@@ -24,8 +24,10 @@ def review(
     importance, leak = _importance(problem, solution, settings) if problem.moments.complete else ({}, [])
     numbers = [*problem.design.numbers, problem.design.target]
     findings = [*leak]
+    columns = _sorted_columns(sample, len(numbers)) if sample else []
+    findings += _missing_codes(numbers, columns, settings)
     if sample is not None and len(sample) >= LEAST_ROWS:
-        findings += _dominated(problem, numbers, sample, settings)
+        findings += _dominated(problem, numbers, columns, len(sample), settings)
         findings += _row_numbers(problem, numbers[:-1], sample, settings)
     for name in problem.design.code_like:
         option = shlex.quote(",".join([*settings.categorical, name]))
@@ -94,17 +96,44 @@ def _written(name: str) -> str:
     return name if name.isidentifier() or name.endswith(")") else f"`{name}`"
 
 
-def _dominated(problem: Problem, numbers: list[Variable], sample: Block, settings: Settings) -> list[str]:
+def _sorted_columns(sample: Block, count: int) -> list[Array]:
+    """The values that each of the leading columns has, in order."""
+    columns = np.sort(sample.values[:, :count].T, axis=1)  # missing values sort last
+    return [column[: np.searchsorted(column, np.inf)].astype(np.float64) for column in columns]
+
+
+def _missing_codes(numbers: list[Variable], columns: list[Array], settings: Settings) -> list[str]:
+    """One whole number that many rows share, well beyond the rest of a column, as -999 is."""
     findings = []
-    columns = np.sort(sample.values[:, : len(numbers)].T, axis=1)  # missing values sort last
-    for j, (variable, column) in enumerate(zip(numbers, columns)):
-        values: Array = column[: np.searchsorted(column, np.inf)].astype(np.float64)
+    for variable, values in zip(numbers, columns):
+        for code in values[[0, -1]].tolist() if variable.expr.column and len(values) >= 20 else ():
+            rest = values[np.searchsorted(values, code, "right") :] if code == values[0] else values[values < code]
+            count = len(values) - len(rest)
+            if not code or code % 1 or count < max(3, len(values) / 500) or len(np.unique(rest)) < 5:
+                continue
+            gap = max(rest[0] - code, code - rest[-1])
+            spread = rest[-1 - len(rest) // 20] - rest[len(rest) // 20]
+            if gap > spread or (code < 0 <= rest[0] and code != -1) or (code == -1 and rest[0] >= 1):
+                option = shlex.quote(",".join([*settings.na_values, f"{code:.0f}"]))
+                side = "below" if code < rest[0] else "above"
+                findings.append(
+                    f"{variable.name} is exactly {code:.0f} in {count / len(values):.1%} of the rows, far "
+                    f"{side} the rest. If that means missing, pass --na-values={option}."
+                )
+    return findings
+
+
+def _dominated(
+    problem: Problem, numbers: list[Variable], columns: list[Array], rows: int, settings: Settings
+) -> list[str]:
+    findings = []
+    for j, (variable, values) in enumerate(zip(numbers, columns)):
         if len(values) < LEAST_ROWS or ":" in variable.name or not problem.spreads[1 + j]:
             continue
         low, high = values[[len(values) // 100, -1 - len(values) // 100]]
         low, high = low - 3 * (high - low), high + 3 * (high - low)
         bulk = values[np.searchsorted(values, low) : np.searchsorted(values, high, "right")]
-        share = 1 - bulk.var() * len(bulk) / len(sample) / problem.spreads[1 + j] ** 2
+        share = 1 - bulk.var() * len(bulk) / rows / problem.spreads[1 + j] ** 2
         below, above = problem.moments.low[j] < low, problem.moments.high[j] > high
         if high > low and share > 0.9 and (below or above):
             few = max(len(values) - len(bulk), 1) / len(values)

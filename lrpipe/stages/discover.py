@@ -1,41 +1,23 @@
 """Finds which files are new or changed. Drops are known by their content, not by their names."""
 
-import xxhash
 from msgspec.structs import replace
 
 from lrpipe.runtime import paths, progress
 from lrpipe.runtime.errors import InputError, counted, listed, printable, suggestion
+from lrpipe.sources.contents import segment_hashes
 from lrpipe.sources.files import File, find_files, name_order
 from lrpipe.stages.update import Update, digest
 from lrpipe.store.drop import DamagedDrop
 from lrpipe.store.manifest import Drop, Manifest, Seen
 
-SEGMENT_BYTES, READ_BYTES = 256 << 20, 1 << 20
-
 Arrival = tuple[File, str]  # a file to read, and its content
-
-
-def _hash_segment(segment: tuple[File, int]) -> str:
-    file, start = segment
-    hasher = xxhash.xxh3_128()
-    step = READ_BYTES * (16 if paths.is_remote(file.url) else 1)
-    try:
-        with paths.open_reader(file.url) as stream:
-            stream.seek(start)
-            for _ in range(0, min(SEGMENT_BYTES, file.size - start), step):
-                hasher.update(stream.read(step))
-    except (FileNotFoundError, PermissionError):
-        return f"unreadable {file.name}"
-    return hasher.hexdigest()
 
 
 def _contents(update: Update, files: list[File]) -> dict[str, str]:
     """Each file's content by name, opening only those whose size or time has changed."""
-    seen, hashes = update.manifest.files, dict[File, list[str]]()
+    seen = update.manifest.files
     changed = [f for f in files if f.name not in seen or (seen[f.name].size, seen[f.name].stamp) != (f.size, f.stamp)]
-    segments = [(file, start) for file in changed for start in range(0, file.size or 1, SEGMENT_BYTES)]
-    for (file, _), found in zip(segments, update.engine.map(_hash_segment, segments)):
-        hashes.setdefault(file, []).append(found)
+    hashes = segment_hashes(changed, update.engine)
     # Empty files are alike only in being empty, so each is a drop of its own.
     return {
         file.name: digest(hashes[file], file.keys, "" if file.size else file.name)
@@ -49,7 +31,8 @@ def discover(update: Update, required: bool) -> list[Arrival]:
     """The files to read, in name order. Renames and copies are settled here without reading rows."""
     manifest = update.manifest
     with progress.timed(update.seconds, "ingest"):
-        files = [f for f in find_files(manifest.data, required) if not f.url.startswith(f"{update.workspace.url}/")]
+        found = find_files(manifest.data, required, announce=True)
+        files = [f for f in found if not f.url.startswith(f"{update.workspace.url}/")]
         update.engine.check_visible([file.url for file in files[:1] + files[-1:]], "DATA")
         contents = _contents(update, files)
     if not files:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lrpipe.model.design import Design, columns_of
-from lrpipe.model.encoder import Tally
+from lrpipe.model.encoder import Tally, unseen_levels
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import Scores
 from lrpipe.numerics.arrays import Array
@@ -26,6 +26,7 @@ from lrpipe.solvers.passes import Rows
 from lrpipe.sources.dataset import all_parts
 from lrpipe.sources.parts import SourcePart
 from lrpipe.sources.source import Source
+from lrpipe.sources.table import Request
 from lrpipe.stages.pool import Pool, Totals
 
 
@@ -113,9 +114,8 @@ def _evaluate_part(linear: Linear, part: SourcePart) -> tuple[Errors, Tally]:
     tally = Tally()
     errors = Errors()
     for block, _ in part.encoded(tally):
-        block = block.recoded(linear.basis.labels)
         errors += Errors.of(linear, block, block.weights_or_ones())
-        tally.unseen += int((block.codes < 0).any(axis=1).sum())
+        tally.unseen += int(unseen_levels(block, linear.basis.labels).any(axis=1).sum())
     return errors, tally
 
 
@@ -123,7 +123,7 @@ def evaluate_data(model: Fitted, origins: Sequence[Any], reading: Reading, engin
     """Scores on the rows that the model's own filter keeps, weighted if the data has its weights."""
     design = model.design.without("cluster", "split_by")
     wanted = columns_of([design.target, *design.features])
-    parts = all_parts(origins, wanted, reading, functools.partial(_labelled_parts, design), engine)
+    parts = all_parts(origins, Request.of(design, wanted, reading), functools.partial(_labelled_parts, design), engine)
     with progress.activity("Evaluating", sum(part.rows for part in parts)):
         results = engine.map(functools.partial(_evaluate_part, model.linear), parts, task_bytes_of(parts))
     errors, tally = _sum([each for each, _ in results]), Tally.sum(each for _, each in results)

@@ -1,6 +1,7 @@
 """One model from all rows, at once: no workspace, and no held-out rows."""
 
 import contextlib
+import functools
 import itertools
 import os
 import secrets
@@ -20,9 +21,10 @@ from lrpipe.runtime import paths, progress
 from lrpipe.runtime.engine import Engine, read_ahead
 from lrpipe.runtime.errors import InputError
 from lrpipe.runtime.settings import Settings
-from lrpipe.sources.dataset import all_opened, design_for, parts_by_origin
+from lrpipe.sources.dataset import all_opened, parts_by_origin
+from lrpipe.sources.designing import Plan, with_plan
 from lrpipe.sources.files import File, find_files
-from lrpipe.sources.parts import EncodedPart, Split
+from lrpipe.sources.parts import EncodedPart, SourcePart, Split, keyed, side_key
 from lrpipe.stages.budget import check_disk, moment_limit, plan_memory
 from lrpipe.stages.ingest import Shuffle, store_drops, stored_bytes
 from lrpipe.stages.pool import TRAINING, Pool
@@ -142,17 +144,30 @@ class _Unchanged:
                 ) from None
 
 
+def _open_drops(origins: Sequence[Any], plan: Plan, settings: Settings, engine: Engine, split: Split | None) -> Drops:
+    opened = all_opened(parts_by_origin(origins, plan.design, settings, engine, split, plan.guesses))
+    taken: set[str] = set()
+    drops: list[list[SourcePart]] = []
+    for origin, parts in zip(origins, opened):
+        name = origin.name if isinstance(origin, File) else ""
+        drops.append(keyed(parts, side_key(parts[0].opening, name, taken)) if parts else [])
+    return drops
+
+
 def fit_data(origins: Sequence[Any], settings: Settings, engine: Engine) -> Fit:
     seconds = dict.fromkeys(("ingest", "shuffle", "train"), 0.0)
     unchanged = _Unchanged(origins)
     with contextlib.ExitStack() as stack:
+
+        def gather(plan: Plan) -> Training:
+            open_drops = functools.partial(_open_drops, origins, plan, settings, engine)
+            stack.close()  # the temporary store of a disproved plan
+            training = stack.enter_context(gathered(plan.design, plan.levels, open_drops, settings, engine))
+            plan.guesses.check_levels(training.tally)
+            return training
+
         with progress.timed(seconds, "ingest"), unchanged:
-            design, levels = design_for(origins, settings)
-
-            def open_drops(split: Split | None) -> Drops:
-                return all_opened(parts_by_origin(origins, design, settings, engine, split))
-
-            training = stack.enter_context(gathered(design, levels, open_drops, settings, engine))
+            training = with_plan(origins, settings, engine, gather)
         with progress.timed(seconds, "train"), contextlib.nullcontext() if training.copied else unchanged:
             model = train(training, settings)
     assert training.sample is not None

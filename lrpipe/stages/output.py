@@ -22,11 +22,8 @@ from lrpipe.stages.predict import Predicting, Remarks
 
 _SEPARATORS = {"csv": ",", "tsv": "\t"}
 _PLAIN_NUMBER = r"^[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?$"
-# Text from a CSV file becomes a number in Parquet only if nothing of its spelling is lost.
-_LOSSLESS = {
-    pl.Int64(): r"^-?(0|[1-9]\d{0,17})$",
-    pl.Float64(): r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d+)?$",
-}
+_INTEGER = r"^-?(0|[1-9][0-9]{0,17})$"
+_DECIMAL = r"^-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+][0-9]+)?$"
 
 
 def _inert(cells: pl.Series) -> pl.Series:
@@ -61,16 +58,33 @@ def refuse_overwrite(url: str, inputs: Iterable[Any]) -> None:
         raise InputError(f"{paths.shown(url)} is one of the inputs. Choose another name for the output.")
 
 
-def _narrowest(frame: pl.DataFrame, typed: bool) -> pl.DataFrame:
-    """An empty frame with the narrowest types that hold these values."""
+class Types(NamedTuple):
+    """What the columns of some predictions need in Parquet."""
 
-    def kind(column: pl.Series) -> pl.DataType:
-        if column.dtype != pl.String or not column.count():
-            return column.dtype if column.count() or typed else pl.Null()
-        fitting = (dtype for dtype, pattern in _LOSSLESS.items() if not typed and column.str.contains(pattern).all())
-        return next(fitting, column.dtype)
+    narrowest: pl.DataFrame  # empty, with the narrowest types that hold the values
+    styles: dict[str, set[str]]  # of text columns that hold numbers: each way of writing them that fits all cells
 
-    return pl.DataFrame(schema={column.name: kind(column) for column in frame})
+
+def _styles(cells: pl.Series) -> set[str]:
+    """Text becomes floats only if one way of writing them gives it back. Otherwise 1.1 and 1.10 would merge."""
+    fractions = cells.str.extract(r"\.([0-9]+)").fill_null("")
+    styles = {f"{fractions.str.len_bytes()[0]} decimals"} if fractions.str.len_bytes().n_unique() == 1 else set()
+    return styles if fractions.str.contains(".0$").any() else styles | {"shortest"}
+
+
+def _types_of(frame: pl.DataFrame, typed: bool) -> Types:
+    kinds, styles = {}, {}
+    for column in frame:
+        kinds[column.name] = column.dtype if column.count() or typed else pl.Null()
+        if column.dtype != pl.String or typed or not column.count():
+            continue
+        if column.str.contains(_INTEGER).all():
+            kinds[column.name] = pl.Int64()
+        elif column.str.contains(_DECIMAL).all() and not column.str.contains(r"[1-9](\.?[0-9]){17}").any():
+            kinds[column.name] = pl.Float64()
+        if kinds[column.name] != pl.String:
+            styles[column.name] = _styles(column.drop_nulls())
+    return Types(pl.DataFrame(schema=kinds), styles)
 
 
 class Share(NamedTuple):
@@ -78,7 +92,7 @@ class Share(NamedTuple):
 
     url: str
     remarks: Remarks
-    types: list[pl.DataFrame]  # what its columns need, for Parquet
+    types: list[Types]
 
 
 def _write_share(predicting: Predicting, kind: str, job: tuple[str, SourcePart]) -> Share:
@@ -90,7 +104,7 @@ def _write_share(predicting: Predicting, kind: str, job: tuple[str, SourcePart])
             if kind in _SEPARATORS:
                 file.write(_csv(frame, _SEPARATORS[kind], False))
                 continue
-            share.types.append(_narrowest(frame, part.typed))
+            share.types.append(_types_of(frame, part.converter.typed))
             table = frame.to_arrow()
             writer = writer or pa.ipc.new_stream(file, table.schema)
             writer.write(table)
@@ -121,7 +135,11 @@ def _join_parquet(out: IO[bytes], shares: Iterable[Share], types: pl.DataFrame) 
 
 
 def _common_types(shares: Iterable[Share], empty: pl.DataFrame) -> pl.DataFrame:
-    types = pl.concat([each for share in shares for each in share.types] or [empty], how="vertical_relaxed")
+    every = [each for share in shares for each in share.types]
+    types = pl.concat([each.narrowest for each in every] or [empty], how="vertical_relaxed")
+    for name in {name for each in every for name in each.styles}:
+        if not set.intersection(*(each.styles[name] for each in every if name in each.styles)):
+            types = types.cast({name: pl.String})
     return types.with_columns(pl.col(pl.Null).cast(pl.String))
 
 

@@ -9,19 +9,22 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from lrpipe.model.design import columns_of
-from lrpipe.model.encoder import Encoder, Tally
+from lrpipe.model.design import ABSENT, JOINER, columns_of
+from lrpipe.model.encoder import Encoder, Tally, unseen_levels
 from lrpipe.model.fitted import Fitted
 from lrpipe.numerics.arrays import Array
 from lrpipe.numerics.block import Block, slices
+from lrpipe.runtime import progress
 from lrpipe.runtime.engine import Engine
 from lrpipe.runtime.errors import InputError, counted, listed, quoted
 from lrpipe.runtime.settings import Reading
 from lrpipe.sources.dataset import all_parts
 from lrpipe.sources.parts import SourcePart
 from lrpipe.sources.source import Source
+from lrpipe.sources.table import Request
 
 FAR = 0.5  # a value is far outside the training range if it passes an end by this share of the range
+NEGLIGIBLE = 0.1  # a missing number leaves an interval valid if its term has this share of the noise's variance
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Remarks:
     far_rows: int = 0
     unseen: Counter[str] = field(default_factory=Counter)  # rows with a level not seen in training, by feature
     far: Counter[str] = field(default_factory=Counter)
+    no_interval: Counter[str] = field(default_factory=Counter)  # rows, by reason
     tally: Tally = field(default_factory=Tally)
 
     @classmethod
@@ -41,6 +45,7 @@ class Remarks:
             sum(each.far_rows for each in many),
             sum((each.unseen for each in many), Counter()),
             sum((each.far for each in many), Counter()),
+            sum((each.no_interval for each in many), Counter()),
             Tally.sum(each.tally for each in many),
         )
 
@@ -48,6 +53,11 @@ class Remarks:
         if self.tally.unseen:
             rows = counted(self.tally.unseen, "row")
             yield f"{rows} had a level not seen in training ({listed(self.unseen)}), and got its mean effect."
+        if self.tally.imputed:
+            rows = counted(self.tally.imputed, "row")
+            yield f"{rows} had a missing value ({listed(self.tally.missing)}), which was imputed."
+        for reason, count in self.no_interval.items():
+            yield f"{counted(count, 'row')} got no interval, since {reason}."
         if self.far_rows:
             yield f"{counted(self.far_rows, 'row')} lay far outside the training range ({listed(self.far)})."
         for reason, count in self.tally.dropped.items():
@@ -69,6 +79,13 @@ class Predicting:
                 raise InputError(f"--interval {self.interval:g} must lie between 0 and 1, such as 0.95.")
             self.model.covariance_root()
 
+    def remark(self) -> None:
+        if self.interval and self.model.uneven_noise and getattr(self.model.inference, "kind", "") == "classical":
+            progress.note(
+                f"The noise varies with {self.model.uneven_noise}, and these intervals take it to be even: "
+                "they are too narrow where it is large. Fit a transformed target, such as its log, or pass --weights."
+            )
+
     @property
     def _outputs(self) -> list[str]:
         return ["prediction", "lower", "upper"] if self.interval else ["prediction"]
@@ -78,7 +95,7 @@ class Predicting:
             raise InputError(f"--keep {quoted(min(clash))} would clash with an output column. Rename it first.")
         design = self.model.design.for_prediction()
         use = functools.partial(Source.parts, design=design, keep=keep, labelled=False)
-        return all_parts(origins, [*keep, *columns_of(design.features)], reading, use, engine)
+        return all_parts(origins, Request.of(design, [*keep, *columns_of(design.features)], reading), use, engine)
 
     def frames(self, part: SourcePart, remarks: Remarks) -> Iterator[pl.DataFrame]:
         for batch in part.batches():
@@ -91,12 +108,11 @@ class Predicting:
                     columns[name] = np.full(batch.rows, np.nan)
                     columns[name][usable] = values
             remarks.rows += batch.rows
-            yield pl.DataFrame(batch.kept | columns, nan_to_null=usable is not None)
+            yield pl.DataFrame(batch.kept | columns, nan_to_null=usable is not None or bool(self.interval))
 
     def columns(self, block: Block, remarks: Remarks) -> dict[str, Array]:
         self._count_far(block, remarks)
-        block = block.recoded(self.model.linear.basis.labels)
-        if (unseen := block.codes < 0).any():
+        if (unseen := unseen_levels(block, self.model.linear.basis.labels)).any():
             remarks.tally.unseen += int(unseen.any(axis=1).sum())
             remarks.unseen += Counter(
                 dict(zip((f.name for f in self.model.design.factors), unseen.sum(axis=0).tolist()))
@@ -104,7 +120,11 @@ class Predicting:
         prediction = self.model.linear.predict(block)
         if self.interval is None:
             return {"prediction": prediction}
+        block = block.recoded(self.model.linear.basis.labels)
         half = self._half_widths(block, self.interval)
+        for reason, rows in self._without_interval(block):
+            remarks.no_interval += Counter({reason: int(np.count_nonzero(rows & ~np.isnan(half)))})
+            half[rows] = np.nan
         return {"prediction": prediction, "lower": prediction - half, "upper": prediction + half}
 
     def _count_far(self, block: Block, remarks: Remarks) -> None:
@@ -118,18 +138,34 @@ class Predicting:
             far |= outside
         remarks.far_rows += int(far.sum())
 
+    def _without_interval(self, block: Block) -> Iterator[tuple[str, Array]]:
+        """The rows whose error the model cannot state, with the reason."""
+        model, predictor = self.model, self.model.predictor
+        assert model.inference is not None
+        if model.uneven_noise and model.inference.kind != "classical":
+            remedy = "fit a transformed target, such as its log, or pass --weights"
+            yield (
+                f"the noise varies with {model.uneven_noise}, and so no one width is right ({remedy})",
+                np.ones(len(block), bool),
+            )
+        yield "nothing shows how far a new level lies from the others", np.min(block.codes, axis=1, initial=0) < 0
+        unknown = "the error of an imputed value would come on top"
+        for j in np.flatnonzero(block.extremes[2, : len(model.design.numbers)]).tolist():
+            if (predictor.theta[1 + j] * predictor.spread[1 + j]) ** 2 > NEGLIGIBLE * model.rmse**2:
+                yield unknown, np.isnan(block.column(j))
+        for f, factor in enumerate(model.design.factors):
+            if factor.scale is not None:
+                yield unknown, block.labels.lists[f].str.ends_with(JOINER + ABSENT).to_numpy()[block.codes[:, f]]
+
     def _half_widths(self, block: Block, level: float) -> Array:
         """For a new observation of weight 1."""
         from scipy.special import stdtrit
 
         inference, basis, root = self.model.inference, self.model.linear.basis, self.model.covariance_root()
         assert inference is not None
-        variances, means = [np.empty(0)], np.array(self.model.predictor.mean)
+        variances = [np.empty(0)]
         for piece in slices([block], basis.size):
-            rows = basis.expand(piece)
-            for f in np.flatnonzero((piece.codes < 0).any(axis=0)).tolist():
-                rows[piece.codes[:, f] < 0, basis.levels(f)] = means[basis.levels(f)]
-            variances.append(((rows @ root) ** 2).sum(axis=1))
+            variances.append(((basis.expand(piece) @ root) ** 2).sum(axis=1))
         noise = np.nan if inference.residual_sd is None else inference.residual_sd**2
         widths: Array = stdtrit(inference.df_residual, (1 + level) / 2) * np.sqrt(np.concatenate(variances) + noise)
         return widths

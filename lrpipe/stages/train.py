@@ -23,8 +23,10 @@ from lrpipe.solvers.penalised import choose_penalty, solve_penalised
 from lrpipe.solvers.predictor import make_predictor
 from lrpipe.solvers.problem import Problem, Solution
 from lrpipe.solvers.stochastic import descend_stochastic
+from lrpipe.stages.baselines import baselines_of, review_baselines
 from lrpipe.stages.budget import memory_for
 from lrpipe.stages.checks import review
+from lrpipe.stages.noise import uneven_noise
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +103,7 @@ def solve(problem: Problem, training: Training, solver: str, settings: Settings)
 def train(training: Training, settings: Settings) -> Fitted:
     problem = training.problem(settings)
     solver = choose_solver(problem, settings, len(training.folds) > 1)
+    on_baselines = review_baselines(problem, settings, first_fit=training.start is None)
     solution = solve(problem, training, solver, settings)
     moments, linear, names = problem.moments, solution.linear, problem.terms.names
     coefficients = linear.theta[problem.columns] + 0.0  # the sum turns -0.0 into 0.0
@@ -111,6 +114,7 @@ def train(training: Training, settings: Settings) -> Fitted:
     inference, doubts = infer(problem, solution, training.rows, settings, origin) if classical else (None, [])
     total = total_squares(problem, solution)
     importance, checks = review(problem, solution, training.sample, settings)
+    noisy = inference and training.sample and uneven_noise(training.design, linear, training.sample, list(importance))
     stochastic_passes = solution.descent.epochs if solution.descent and settings.stochastic else 0
     return Fitted(
         coefficients=dict(zip(names, coefficients.tolist())),
@@ -125,7 +129,9 @@ def train(training: Training, settings: Settings) -> Fitted:
         condition=solution.factor.condition if solution.factor else None,
         passes=1 + (training.rows.passes if training.rows else 0) + stochastic_passes,
         importance=importance,
-        checks=[*doubts, *checks],
+        baselines=baselines_of(problem),
+        uneven_noise=noisy or "",
+        checks=[*training.design.remarks, *doubts, *checks, *on_baselines],
         inference=inference,
         descent=solution.descent,
         path=solution.path,

@@ -87,7 +87,7 @@ class Update:
     def inputs(self) -> str:
         """A hash of all that the model depends on."""
         weights = sorted((content, weight) for content, (_, weight) in self.learned.items())
-        return digest(self.manifest.encoding, self.settings.subset(SHAPES_MODEL), weights)
+        return digest(self.manifest.encoding, self.settings.identity(SHAPES_MODEL), weights)
 
     @property
     def is_current(self) -> bool:

@@ -8,7 +8,7 @@ from lrpipe.model.design import Design
 from lrpipe.runtime.settings import Settings
 from lrpipe.store.drop import Contents
 
-WORKSPACE_FORMAT, WORKSPACE_VERSION = "lrpipe-workspace", 1
+WORKSPACE_FORMAT, WORKSPACE_VERSION = "lrpipe-workspace", 2
 
 
 class Drop(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -19,6 +19,8 @@ class Drop(msgspec.Struct, frozen=True, omit_defaults=True):
     stored: Contents | None = None  # None if it could not be read, or was forgotten
     arrival_rmse: float | None = None  # of the model that was live when it came
     implausible: bool = False  # whether it failed the check on arrival, even if a user then accepted it
+    first_row: str = ""  # a hash of what its file starts with; unknown for a drop of format version 1
+    side_key: str = ""  # with the numbers in that row, it seeds the rows' sides and folds
 
 
 class Seen(msgspec.Struct, frozen=True, array_like=True):
