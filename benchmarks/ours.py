@@ -30,9 +30,9 @@ def lasso_path(data):
 
 
 def _on_workspace(workspace, options, use):
-    from lrpipe.solvers.objective import Objective
-    from lrpipe.stages.learn import training_of
-    from lrpipe.stages.update import updating
+    from lrpipe.fitting.solvers.objective import Objective
+    from lrpipe.workspace.learn import training_of
+    from lrpipe.workspace.update import updating
 
     with updating(workspace, None, options) as update:
         training = training_of(update)
@@ -55,7 +55,7 @@ def gradient(workspace):
 
 
 def sgd_epoch(workspace):
-    from lrpipe.solvers.stochastic import descend_stochastic
+    from lrpipe.fitting.solvers.stochastic import descend_stochastic
 
     def measure(update, training, objective):
         return timed(lambda: descend_stochastic(objective, objective.start(None), None, "sgd").linear.theta[1:-1])
@@ -64,7 +64,7 @@ def sgd_epoch(workspace):
 
 
 def curves(workspace):
-    from lrpipe.stages.curves import learning_curve
+    from lrpipe.fitting.curves import learning_curve
 
     def measure(update, training, objective):
         return timed(
@@ -75,15 +75,15 @@ def curves(workspace):
 
 
 def shuffle(data, folder):
-    from lrpipe.stages import discover, intake
-    from lrpipe.stages.update import updating
+    from lrpipe.workspace import ingest, plan
+    from lrpipe.workspace.update import updating
 
     def once():
         with (
             tempfile.TemporaryDirectory(dir=folder) as workspace,
             updating(workspace, [data], {"target": "y"}) as update,
         ):
-            intake.take_in(update, discover.discover(update, True), True)
+            ingest.take_in(update, plan.discover(update, True), True)
             return update.seconds["ingest"]
 
     return {"seconds": min(once() for _ in range(3))}

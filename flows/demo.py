@@ -6,8 +6,8 @@ from pathlib import Path
 
 import polars as pl
 
-from lrpipe.runtime import paths
-from lrpipe.runtime.errors import require
+from lrpipe.compute import storage
+from lrpipe.errors import require
 
 OPTIONS = {
     "target": "arr_delay",
@@ -28,5 +28,5 @@ def read_flights() -> pl.DataFrame:
 def write_monthly_drops(folder: Path) -> None:
     for (month,), flights in read_flights().partition_by("month", as_dict=True).items():
         if not (path := folder / f"flights-2013-{month:02}.parquet").exists():
-            with paths.replacing(paths.absolute(path)) as file:
+            with storage.replacing(storage.absolute(path)) as file:
                 flights.write_parquet(file)

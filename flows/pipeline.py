@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from prefect import flow
 
 import lrpipe
-from lrpipe.runtime import progress
-from lrpipe.stages import discover, history, intake, learn, publish, screen
-from lrpipe.stages.update import Update, updating
+from lrpipe.compute import progress
+from lrpipe.workspace import history, ingest, learn, plan, publish, quarantine
+from lrpipe.workspace.update import Update, updating
 
 from .signals import announce, notes_logged, scored
 from .tasks import stage, with_retries
@@ -19,10 +19,10 @@ T = TypeVar("T")
 
 
 def run_stages(update: Update, attended: bool) -> publish.Outcome:
-    arrivals = stage("Find new files", discover.discover, update, attended)
+    arrivals = stage("Find new files", plan.discover, update, attended)
     if arrivals:
-        drops = stage("Ingest and shuffle", intake.take_in, update, arrivals, attended)
-        stage("Check new drops", screen.screen, update, drops)
+        drops = stage("Ingest and shuffle", ingest.take_in, update, arrivals, attended)
+        stage("Check new drops", quarantine.screen, update, drops)
     if update.is_current:
         return publish.leave_unchanged(update)
     curve = stage("Learning curves", learn.draw_curves, update)
@@ -68,9 +68,9 @@ def retrain(
     def attempt() -> publish.Outcome:
         with updating(str(workspace), None, {"memory": memory, "threads": threads, "scheduler": scheduler}) as update:
             if accept is not None:
-                discover.accept(update, accept)
+                plan.accept(update, accept)
             if forget is not None:
-                discover.forget(update, forget)
+                plan.forget(update, forget)
             return run_stages(update, attended=False)
 
     return _retried(attempt, announce)

@@ -17,10 +17,10 @@ from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 from tzlocal import get_localzone_name
 
-from lrpipe.runtime import progress
-from lrpipe.runtime.errors import InputError, quoted
-from lrpipe.sources.files import find_files
-from lrpipe.store.workspace import Workspace
+from lrpipe.compute import progress
+from lrpipe.errors import InputError, quoted
+from lrpipe.readers.files import find_files
+from lrpipe.workspace.folder import Workspace
 
 from . import server
 from .pipeline import retrain

@@ -13,7 +13,7 @@ from pathlib import Path
 import prefect.context
 from prefect.settings import get_current_settings
 
-from lrpipe.runtime.errors import InputError, LrpipeError
+from lrpipe.errors import InputError, LrpipeError
 
 HOST = "127.0.0.1"
 

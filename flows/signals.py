@@ -13,11 +13,11 @@ from prefect.events import emit_event
 from prefect.runtime import flow_run
 from prefect.states import Completed
 
+from lrpipe.compute import progress
+from lrpipe.errors import listed, printable
 from lrpipe.report.terminal import outcome_summary
-from lrpipe.runtime import progress
-from lrpipe.runtime.errors import listed, printable
-from lrpipe.stages.publish import Outcome
-from lrpipe.store.workspace import checksum
+from lrpipe.workspace.folder import checksum
+from lrpipe.workspace.publish import Outcome
 
 
 def workspace_key(url: str) -> str:

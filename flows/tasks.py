@@ -7,8 +7,8 @@ from typing import ParamSpec, TypeVar
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from lrpipe.runtime import progress
-from lrpipe.runtime.errors import is_transient
+from lrpipe.compute import progress
+from lrpipe.errors import is_transient
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -8,12 +8,12 @@ __all__ = ["InputError", "LinearRegression", "Model", "OnlineRegressor", "fit", 
 
 if TYPE_CHECKING:
     from lrpipe.api import Model, fit, load, stored_rows
+    from lrpipe.errors import InputError
     from lrpipe.estimator import LinearRegression
     from lrpipe.online.regressor import OnlineRegressor
-    from lrpipe.runtime.errors import InputError
 
 _HOMES = {
-    "InputError": "runtime.errors",
+    "InputError": "errors",
     "LinearRegression": "estimator",
     "OnlineRegressor": "online.regressor",
 }

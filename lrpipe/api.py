@@ -10,27 +10,28 @@ import msgspec
 import polars as pl
 from msgspec.structs import replace
 
-from lrpipe.model.design import Design
+from lrpipe.arrays import Array
+from lrpipe.compute import progress, storage
+from lrpipe.compute.engine import Engine, start_engine
+from lrpipe.design.design import Design
+from lrpipe.errors import InputError, counted
+from lrpipe.fitting.scores import evaluate_data
+from lrpipe.kernels.sampling import TEST
+from lrpipe.linalg.part import task_bytes_of
 from lrpipe.model.fitted import MODEL_FORMAT, MODEL_VERSION, Fitted, decode_stored, encode_stored, format_of
+from lrpipe.model.output import refuse_overwrite, write_bad_rows, write_predictions
+from lrpipe.model.predict import Predicting, Remarks
 from lrpipe.model.record import Scores
 from lrpipe.model.sql import to_sql
-from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.part import task_bytes_of
-from lrpipe.numerics.sampling import TEST
 from lrpipe.online.learner import ONLINE_FORMAT, Learner
+from lrpipe.options.groups import GROUP_OF, READING, RESOURCES, RUN_ONLY, Settings, flag
+from lrpipe.options.parsing import given_options, make_settings
+from lrpipe.readers.files import BAD_ROWS_NAME
+from lrpipe.readers.origins import origins_of
+from lrpipe.readers.types.planner import with_notation
 from lrpipe.report.facts import coefficient_rows, convergence
 from lrpipe.report.terminal import model_summary
-from lrpipe.runtime import paths, progress
-from lrpipe.runtime.engine import Engine, start_engine
-from lrpipe.runtime.errors import InputError, counted
-from lrpipe.runtime.settings import READING, RESOURCES, RUN_ONLY, Settings, flag, given_options, make_settings
-from lrpipe.sources.dataset import origins_of
-from lrpipe.sources.designing import with_notation
-from lrpipe.sources.files import BAD_ROWS_NAME
-from lrpipe.stages.evaluate import evaluate_data
-from lrpipe.stages.output import refuse_overwrite, write_bad_rows, write_predictions
-from lrpipe.stages.predict import Predicting, Remarks
-from lrpipe.store.workspace import Workspace
+from lrpipe.workspace.folder import Workspace
 
 if TYPE_CHECKING:
     import dask.array
@@ -85,25 +86,24 @@ class Model:
     def _settings(self, options: dict[str, Any]) -> Settings:
         """Files are read as in training, unless the options say otherwise. Bad rows are never skipped unasked."""
         given = given_options(options)
-        for name in given.keys() & set(Settings.__struct_fields__) - {*READING, *RESOURCES}:
+        for name in given.keys() & GROUP_OF.keys() - {*READING, *RESOURCES}:
             raise InputError(f"{flag(name)} is an option of training. It cannot change a fitted model.")
         # These are in the model's notation, which gives way to a file that plainly has another.
+        not_inherited = (*_IN_NOTATION, "date_format") if "date_order" in given else _IN_NOTATION
         inherited = {
-            name: value for name, value in self.fitted.settings.subset(READING).items() if name not in _IN_NOTATION
+            name: value for name, value in self.fitted.settings.options(not_inherited).items() if name in READING
         }
-        if "date_order" in given:
-            del inherited["date_format"]
         return make_settings(inherited | {"bad_rows": "error"} | given)
 
     def _on(self, origins: list[Any], settings: Settings, engine: Engine, use: Callable[[Fitted], R]) -> R:
         """The result of `use`, given the model with the notation that these files are to be read in."""
-        trained, design = self.fitted.settings, self.fitted.design
+        trained, design = self.fitted.settings.reading, self.fitted.design
         notation = design.notation.under(trained.decimal, trained.date_order)
 
         def under(design: Design) -> R:
             return use(self.fitted if design == self.fitted.design else replace(self.fitted, design=design))
 
-        return with_notation(origins, replace(design, notation=notation), settings, engine, under)
+        return with_notation(origins, replace(design, notation=notation), settings.reading, engine, under)
 
     def _predictions(self, data: Any, interval: float | None, options: dict[str, Any]) -> pl.DataFrame:
         predicting, settings = Predicting(self.fitted, interval), self._settings(options)
@@ -111,7 +111,7 @@ class Model:
             origins = origins_of(data, engine)
 
             def predict(fitted: Fitted) -> list[tuple[list[pl.DataFrame], Remarks]]:
-                parts = Predicting(fitted, interval).parts(origins, settings, (), engine)
+                parts = Predicting(fitted, interval).parts(origins, settings.reading, (), engine)
                 return engine.map(predicting.collect, parts, task_bytes_of(parts))
 
             results = self._on(origins, settings, engine, predict)
@@ -120,7 +120,7 @@ class Model:
 
     def _remark(self, predicting: Predicting, remarks: Remarks) -> None:
         predicting.remark()
-        write_bad_rows(remarks.tally, paths.absolute(BAD_ROWS_NAME))
+        write_bad_rows(remarks.tally, storage.absolute(BAD_ROWS_NAME))
         for line in remarks.lines(self.fitted):
             progress.note(line)
 
@@ -136,19 +136,19 @@ class Model:
         self, data: Any, out: Path, keep: Sequence[str] = (), interval: float | None = None, **options: Any
     ) -> dict[str, Any]:
         """Stream predictions to a CSV or Parquet file, with the columns in `keep`. Returns counts of rows."""
-        settings, url = self._settings(options), paths.absolute(out)
+        settings, url = self._settings(options), storage.absolute(out)
         with start_engine(settings) as engine:
             origins = origins_of(data, engine)
 
             def write(fitted: Fitted) -> Remarks:
-                return write_predictions(Predicting(fitted, interval), origins, settings, keep, url, engine)
+                return write_predictions(Predicting(fitted, interval), origins, settings.reading, keep, url, engine)
 
             remarks = self._on(origins, settings, engine, write)
         self._remark(Predicting(self.fitted, interval), remarks)
         return {
             "rows": remarks.rows,
             "unseen_level_rows": remarks.tally.unseen,
-            "imputed_rows": remarks.tally.imputed,
+            "imputed_rows": remarks.tally.imputed_rows,
             "far_outside_rows": remarks.far_rows,
             "rows_without_prediction": remarks.tally.dropped.total(),
             "target": self.fitted.design.target.name,
@@ -160,15 +160,15 @@ class Model:
         settings, design = self._settings(options), self.fitted.design
         with start_engine(settings) as engine:
             origins = origins_of(data, engine, distinct=True)
-            evaluate = functools.partial(evaluate_data, origins=origins, reading=settings, engine=engine)
+            evaluate = functools.partial(evaluate_data, origins=origins, reading=settings.reading, engine=engine)
             scores, tally = self._on(origins, settings, engine, evaluate)
-        write_bad_rows(tally, paths.absolute(BAD_ROWS_NAME))
+        write_bad_rows(tally, storage.absolute(BAD_ROWS_NAME))
         if design.where:
             progress.note(f"The model's own --where applies: {design.where.name}")
         if tally.unseen:
             progress.note(f"{counted(tally.unseen, 'row')} had a level not seen in training, and got its mean effect.")
-        if tally.imputed:
-            progress.note(f"{counted(tally.imputed, 'row')} had a missing value, which was imputed.")
+        if tally.imputed_rows:
+            progress.note(f"{counted(tally.imputed_rows, 'row')} had a missing value, which was imputed.")
         if design.weights:
             progress.note(f"Rows are weighted by {design.weights.name}, in files that have it.")
         if design.transformed:
@@ -181,7 +181,7 @@ class Model:
         return to_sql(self.fitted)
 
     def save(self, path: Path) -> None:
-        paths.replace(paths.absolute(path), encode_stored(self.fitted))
+        storage.replace(storage.absolute(path), encode_stored(self.fitted))
 
 
 class _Text(str):
@@ -197,7 +197,7 @@ def fit(data: Any, *, out: Path | None = None, report: Path | None = None, **opt
     `data` is a file, folder, glob or URL, a list of those, or a pandas, Polars or Arrow table.
     `options` are those of `lrpipe fit`, with underscores. `out` and `report` name files to write.
     """
-    from lrpipe.stages.oneshot import fit_data  # the solvers bring SciPy, which predicting can do without
+    from lrpipe.fitting.from_sources import fit_data  # the solvers bring SciPy, which predicting can do without
 
     for name in given_options(options).keys() & set(RUN_ONLY):
         raise InputError(f"{flag(name)} belongs to `lrpipe run`. `fit` learns from all rows, and holds none out.")
@@ -205,9 +205,9 @@ def fit(data: Any, *, out: Path | None = None, report: Path | None = None, **opt
     with start_engine(settings) as engine:
         origins = origins_of(data, engine, distinct=True)
         for path in filter(None, (out, report)):
-            refuse_overwrite(paths.absolute(path), origins)
+            refuse_overwrite(storage.absolute(path), origins)
         result = fit_data(origins, settings, engine)
-    write_bad_rows(result.tally, paths.absolute(BAD_ROWS_NAME))
+    write_bad_rows(result.tally, storage.absolute(BAD_ROWS_NAME))
     model = Model(result.model, result.seconds)
     if out:
         model.save(out)
@@ -215,7 +215,7 @@ def fit(data: Any, *, out: Path | None = None, report: Path | None = None, **opt
         from lrpipe.report.page import render_report
 
         with progress.timed(model.seconds, "report"):
-            paths.replace(paths.absolute(report), render_report(result.model, None, result.sample).encode())
+            storage.replace(storage.absolute(report), render_report(result.model, None, result.sample).encode())
     for remark in result.model.design.remarks:
         progress.note(remark)
     if result.model.descent and not result.model.descent.converged:
@@ -225,21 +225,21 @@ def fit(data: Any, *, out: Path | None = None, report: Path | None = None, **opt
 
 def load(path: Path) -> Model:
     """The model in a model file, a workspace (its live version) or an online state."""
-    url, workspace = paths.absolute(path), Workspace(path)
+    url, workspace = storage.absolute(path), Workspace(path)
     if workspace.exists() or os.path.isdir(url):
         return Model(workspace.model(workspace.live(workspace.read())))
     try:
         # A data file given by mistake may be huge, so look at its start first.
-        content = paths.read(url) if paths.read(url, 0, 64).lstrip().startswith(b"{") else b"{}"
+        content = storage.read(url) if storage.read(url, 0, 64).lstrip().startswith(b"{") else b"{}"
     except FileNotFoundError:
         raise InputError(
-            f"{paths.shown(url)} does not exist. Give a model file, a workspace or an online state."
+            f"{storage.shown(url)} does not exist. Give a model file, a workspace or an online state."
         ) from None
     if format_of(content) == ONLINE_FORMAT:
         from lrpipe.online.convert import model_of
 
-        return Model(model_of(Learner.decode(content, paths.shown(url))))
-    return Model(decode_stored(content, Fitted, MODEL_FORMAT, MODEL_VERSION, paths.shown(url)))
+        return Model(model_of(Learner.decode(content, storage.shown(url))))
+    return Model(decode_stored(content, Fitted, MODEL_FORMAT, MODEL_VERSION, storage.shown(url)))
 
 
 def stored_rows(workspace: Path, held_out: bool = False) -> "tuple[dask.array.Array, dask.array.Array]":
@@ -248,7 +248,7 @@ def stored_rows(workspace: Path, held_out: bool = False) -> "tuple[dask.array.Ar
     The first has the numeric terms, then the target. The second has codes into each factor's labels in
     the live model, with -1 for a level that the model lacks. Every chunk is checked as it is read.
     """
-    from lrpipe.store.arrays import as_dask_arrays
+    from lrpipe.data.arrays import as_dask_arrays
 
     opened = Workspace(workspace)
     manifest = opened.read()

@@ -5,30 +5,30 @@ import warnings
 from dataclasses import replace
 from typing import Any, Self
 
-import msgspec
 import numpy as np
 
 from lrpipe.api import Model
-from lrpipe.model.design import Design, Variable
-from lrpipe.model.expression import Expr
-from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.linear import Linear
-from lrpipe.numerics.moments import Moments, merge_moments
-from lrpipe.numerics.sampling import FOLDS
+from lrpipe.arrays import Array
+from lrpipe.compute.engine import start_engine
+from lrpipe.compute.memory import moment_limit
+from lrpipe.data.chunks import READING_BYTES
+from lrpipe.data.reducers import merge_groups
+from lrpipe.data.source import summarise
+from lrpipe.design.design import Design, Variable
+from lrpipe.design.expression import Expr
+from lrpipe.errors import InputError, require
+from lrpipe.fitting.from_sources import gathered
+from lrpipe.fitting.problem import Problem
+from lrpipe.fitting.solvers.exact import is_ill_conditioned, with_cholesky_root, with_root
+from lrpipe.fitting.train import Training, train
+from lrpipe.kernels.sampling import FOLDS
+from lrpipe.linalg.linear import Linear
+from lrpipe.linalg.moments import Moments, merge_moments
+from lrpipe.options.groups import Settings
+from lrpipe.options.parsing import make_settings
+from lrpipe.readers.matrix import MatrixPart, load_rows, plain_block, row_spans
+from lrpipe.readers.parts import Split
 from lrpipe.report.facts import convergence
-from lrpipe.runtime.engine import start_engine
-from lrpipe.runtime.errors import InputError, require
-from lrpipe.runtime.settings import Settings, make_settings
-from lrpipe.solvers.exact import is_ill_conditioned, with_cholesky_root, with_root
-from lrpipe.solvers.passes import merge_groups
-from lrpipe.solvers.problem import Problem
-from lrpipe.sources.matrix import MatrixPart, load_rows, plain_block, row_spans
-from lrpipe.sources.parts import Split
-from lrpipe.stages.budget import moment_limit
-from lrpipe.stages.oneshot import gathered
-from lrpipe.stages.summary import summarise
-from lrpipe.stages.train import Training, train
-from lrpipe.store.chunks import READING_BYTES
 
 require("sklearn", "sklearn", "lrpipe.LinearRegression")
 
@@ -64,7 +64,7 @@ def _of_arrays(training: Training, features: Any) -> Training:
 
 def _remembered(training: Training, settings: Settings) -> list[Moments]:
     """What `partial_fit` needs of these rows: their moments, with a root if those lose digits."""
-    if settings.penalised or training.rows is None:
+    if settings.penalty.applies or training.rows is None:
         return list(training.folds)
     moments = merge_moments(training.folds, training.limit)
     if moments.rows and is_ill_conditioned(Problem(training.design, moments, False, training.precomputed)):
@@ -153,15 +153,15 @@ class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         """Add rows to those seen so far, and solve exactly from their moments: the optimum of every solver."""
         if self.epochs or self.learning_rate or self.decay:
             raise InputError("partial_fit is exact, so it takes no epochs or rate. See lrpipe.OnlineRegressor.")
-        settings = msgspec.structs.replace(self._settings(), solver="exact", batch_size=None)
-        earlier, folded = getattr(self, "_folds", []), settings.alpha == "auto"
+        settings = self._settings().changed(solver="exact", batch_size=None)
+        earlier, folded = getattr(self, "_folds", []), settings.penalty.alpha == "auto"
         design, arrays = self._inputs(X, y, sample_weight, reset=not earlier)
-        split, limit = Split(settings.seed, 0.0) if folded else None, moment_limit(settings, folded=False)
+        split, limit = Split(settings.splitting.seed, 0.0) if folded else None, moment_limit(settings, folded=False)
         parts = MatrixPart.cut(design, arrays, split, before=sum(fold.rows for fold in earlier))
         with start_engine(settings) as engine:
             training = _of_arrays(summarise(design, parts, FOLDS if folded else 1, limit, engine), arrays[0])
             batches = [earlier, _remembered(training, settings)]
-            if not settings.penalised:  # batches that are each well-conditioned need not be so together
+            if not settings.penalty.applies:  # batches that are each well-conditioned need not be so together
                 batches = [[with_cholesky_root(fold) for fold in batch] for batch in batches]
             folds = merge_groups(limit, batches)
             self._train(replace(training, folds=folds, rows=None, sample=None), settings)
@@ -174,7 +174,7 @@ class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         fitted = train(training, settings)
         self.model_ = Model(fitted)
         self.coef_ = fitted.linear.theta[1 : 1 + self.n_features_in_].copy()
-        self.intercept_ = next(iter(fitted.coefficients.values())) if settings.intercept else 0.0
+        self.intercept_ = next(iter(fitted.coefficients.values())) if settings.columns.intercept else 0.0
         self.alpha_, self.n_iter_ = fitted.alpha, fitted.descent.epochs if fitted.descent else 1
         if fitted.descent and not fitted.descent.converged:
             warnings.warn(convergence(fitted), ConvergenceWarning, stacklevel=3)

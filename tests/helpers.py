@@ -91,7 +91,7 @@ def _update(workspace, data, options, change=None):
 
     from lrpipe_flows import pipeline
 
-    from lrpipe.stages.update import updating
+    from lrpipe.workspace.update import updating
 
     with (
         mock.patch.object(pipeline, "stage", lambda name, function, *arguments: function(*arguments)),
@@ -110,10 +110,10 @@ def run(data="data", workspace="ws", **options):
 
 
 def retrain(workspace="ws", accept=None, forget=None, **options):
-    from lrpipe.stages import discover
+    from lrpipe.workspace import plan
 
     def change(update):
-        return discover.accept(update, accept) if accept else discover.forget(update, forget) if forget else None
+        return plan.accept(update, accept) if accept else plan.forget(update, forget) if forget else None
 
     return _update(workspace, None, options, change)
 

@@ -17,7 +17,7 @@ from helpers import BIN, ROOT, assert_same, cli, cli_json, run, started, table, 
 from lrpipe_flows.cli import cli as group
 
 import lrpipe
-from lrpipe.runtime import errors
+from lrpipe import errors
 
 FIT_KEYS = {
     "rows",

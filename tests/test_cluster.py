@@ -18,9 +18,9 @@ import s3fs
 from helpers import BIN, ROOT, cli, cli_json, free_port, listening, retrain, run, started, table, wait_for, write
 
 import lrpipe
-from lrpipe.runtime.errors import LrpipeError, is_transient
-from lrpipe.store import admin
-from lrpipe.store.workspace import Workspace
+from lrpipe.errors import LrpipeError, is_transient
+from lrpipe.workspace import admin
+from lrpipe.workspace.folder import Workspace
 
 pytestmark = pytest.mark.xdist_group("cluster")
 WEED = shutil.which("weed")
@@ -142,7 +142,7 @@ def test_an_active_client_is_used_and_averaged_sgd_converges(cluster):
 
 @pytest.mark.parametrize("during", ["ws/scratch", "ws/cache/checkpoint.msgpack"], ids=["shuffle", "training"])
 def test_a_killed_worker_changes_nothing(cluster, during, monkeypatch):
-    monkeypatch.setattr("lrpipe.store.cache.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("lrpipe.workspace.cache.CHECKPOINT_SECONDS", 0)
     for i in range(4):
         write(table(250_000, i), f"data/{i}.parquet")
     table(2_100_000).to_parquet("data/large.parquet")
@@ -170,7 +170,7 @@ def test_two_writers_cannot_both_commit(store):
 
 @pytest.mark.skipif(not WEED, reason="needs SeaweedFS, which keeps its data over a restart")
 def test_a_storage_restart_is_survived_or_resumed(store, monkeypatch):
-    from lrpipe.store.drop import StoredDrop
+    from lrpipe.data.drop import StoredDrop
 
     for i in range(3):
         upload(store, table(seed=i), f"outage/{i}.parquet")
@@ -194,7 +194,7 @@ def test_a_storage_restart_is_survived_or_resumed(store, monkeypatch):
 
 
 def test_an_unreachable_scheduler_is_named(monkeypatch):
-    monkeypatch.setattr("lrpipe.runtime.cluster.CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr("lrpipe.compute.cluster.CONNECT_SECONDS", 0.5)
     with pytest.raises(lrpipe.InputError, match="Cannot reach a Dask scheduler at tcp://127.0.0.1"):
         lrpipe.fit(table(), target="y", scheduler=f"tcp://127.0.0.1:{free_port()}")
 

@@ -19,7 +19,7 @@ def with_column(cells, seed=0):
 
 def roles(model):
     design = model.fitted.design
-    return {number.name for number in design.numbers}, {factor.name for factor in design.factors}, design.left_out
+    return {number.name for number in design.numeric}, {factor.name for factor in design.factors}, design.left_out
 
 
 def test_one_leading_zero_among_quantities_changes_nothing():

@@ -12,9 +12,9 @@ import pytest
 from helpers import ROOT, retrain, run, started, table, write
 
 import lrpipe
-from lrpipe.runtime import paths
-from lrpipe.store import admin
-from lrpipe.store.workspace import Workspace
+from lrpipe.compute import storage
+from lrpipe.workspace import admin
+from lrpipe.workspace.folder import Workspace
 
 CRASHES = int(os.environ.get("LRPIPE_CRASHES", "4"))
 # The process kills itself just before its nth change to the workspace, or never if there are fewer.
@@ -51,7 +51,7 @@ def assert_recovers(command, expected):
         admin.verify(Workspace("ws"))
     assert run(target="y")["model"]["coefficients"] == expected
     for folder in ("drops", "versions", "scratch"):
-        assert paths.children(f"ws/{folder}") == paths.children(f"whole/{folder}")
+        assert storage.children(f"ws/{folder}") == storage.children(f"whole/{folder}")
     assert not list(Path("ws").rglob("*.tmp"))
 
 
@@ -78,6 +78,6 @@ def test_a_full_disk_loses_nothing(command, room, monkeypatch):
         return open(path, mode)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(paths, "open", filling, raising=False)
+        patch.setattr(storage, "open", filling, raising=False)
         run(target="y") if command == "run" else retrain()
     assert_recovers(command, expected)

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 from helpers import BIN, ROOT, cli_json, free_port, listening, run, started, table, wait_for, write
 
-from lrpipe.store.workspace import Workspace
+from lrpipe.workspace.folder import Workspace
 
 
 def live():

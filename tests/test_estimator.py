@@ -39,7 +39,7 @@ def test_scikit_learn_conventions(estimator, check):
     ids=["NumPy", "pandas", "Dask", "Zarr"],
 )
 def test_every_solver_takes_every_kind_of_array(wrap, solver, monkeypatch):
-    monkeypatch.setattr("lrpipe.sources.matrix.block_rows", lambda columns: 250)
+    monkeypatch.setattr("lrpipe.readers.matrix.block_rows", lambda columns: 250)
     model = LinearRegression(solver=solver).fit(wrap(X), wrap(Y), sample_weight=wrap(W))
     expected, loose = truth(W), solver in ("sgd", "minibatch")
     np.testing.assert_allclose(model.coef_, expected[1:], atol=1e-3 if loose else 1e-10)

@@ -18,15 +18,13 @@ SEEDS = range(int(os.environ.get("LRPIPE_FUZZ", 6)))
 TRIES = 30  # for each seed
 
 FRAME = table(40).assign(p=[True, False] * 20, t=pd.date_range("2024-01-05", periods=40, freq="31h"), id=2**60)
-WORDS = (
-    r"""
+PLAIN_WORDS = r"""
     a b g p t y id A zz . 0 1 2 -1 0.5 1e400 1e100 99999999999999999999 True None np. _ é
     + - * / ** ^ : ~ % // == != < >= & | and or not in %in% , ( ) [ ] { } = ` ' " \ ; @ # !
     log( exp( I( C( Q( hour( date( round( where( clip( minimum( power( isna( factor( relevel( Treatment(
     'east' '2024-01-20' '0001-01-01T00:00+09:00' `a` levels= ref= .between( .isna()
-""".split()
-    + ["\0", "\n", " "]
-)  # noqa: SIM905, RUF005
+"""
+WORDS = [*PLAIN_WORDS.split(), "\0", "\n", " "]
 FORMULAS = [
     "y ~ a * g + log( b ) - 1",
     "log( y ) ~ ( a + p ) ^ 2 + hour( t )",

@@ -8,9 +8,9 @@ from scipy import sparse
 from scipy.sparse.linalg import lsqr
 
 import lrpipe
-from lrpipe.solvers import stream
-from lrpipe.solvers.monitor import POINTS, Monitor
-from lrpipe.store.cache import Checkpoint
+from lrpipe.fitting.solvers import epochs
+from lrpipe.fitting.solvers.monitor import POINTS, Monitor
+from lrpipe.workspace.cache import Checkpoint
 
 GRADIENT = ["batch", "cg", "sgd", "minibatch"]
 
@@ -31,7 +31,7 @@ def textbook(X, y, numeric, orders, size, rate, alpha):
 @pytest.mark.parametrize("schedule", [{"learning_rate": 0.02}, {"decay": (3.0, 100.0)}])
 @pytest.mark.parametrize(("solver", "size"), [("batch", 205), ("sgd", 1), ("minibatch", 10)])
 def test_a_given_rate_gives_the_textbook_update(solver, size, schedule, alpha, monkeypatch):
-    frame, orders, mix = table(205), [], stream.Tile.mix
+    frame, orders, mix = table(205), [], epochs.Tile.mix
     frame.loc[::13, "a"] = np.nan
 
     def spy(tile):
@@ -39,7 +39,7 @@ def test_a_given_rate_gives_the_textbook_update(solver, size, schedule, alpha, m
         orders.append(pd.Index(frame.y).get_indexer(block.target))
         return block, weights
 
-    monkeypatch.setattr(stream.Tile, "mix", spy)
+    monkeypatch.setattr(epochs.Tile, "mix", spy)
     model = lrpipe.fit(frame, target="y", solver=solver, epochs=3, alpha=alpha, **schedule)
     levels = pd.get_dummies(frame.g, drop_first=not alpha, dtype=float)
     X = np.c_[frame.a.fillna(frame.a.mean()), frame.a.isna(), frame.b, levels]

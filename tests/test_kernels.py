@@ -15,14 +15,14 @@ import threadpoolctl
 from helpers import cli, cli_json, table, write
 
 import lrpipe
-from lrpipe.numerics import tiles
-from lrpipe.numerics.block import Block, Layout
-from lrpipe.numerics.labels import Labels
-from lrpipe.numerics.linear import Linear, row_arguments
-from lrpipe.numerics.moments import moments_of
-from lrpipe.stages import oneshot
+from lrpipe.fitting import from_sources
+from lrpipe.kernels import tiles
+from lrpipe.linalg.block import Block, Layout
+from lrpipe.linalg.labels import Labels
+from lrpipe.linalg.linear import Linear, row_arguments
+from lrpipe.linalg.moments import moments_of
 
-LAYOUT, LABELS = Layout(2, (-1,)), Labels.from_lists([["a", "b"]])
+LAYOUT, LABELS = Layout(1, (-1,)), Labels.from_lists([["a", "b"]])
 
 
 def block(codes=(0, 1, 1), width=2, labels=LABELS, rows=3):
@@ -60,7 +60,7 @@ def test_a_new_level_can_be_predicted_but_not_learned():
 def test_a_file_rewritten_between_passes_is_named(change, options, monkeypatch):
     frame = table().assign(site=np.arange(600) % 30)
     write(frame, "data/still.csv")
-    path, train = Path(write(frame, "data/moving.csv")), oneshot.train
+    path, train = Path(write(frame, "data/moving.csv")), from_sources.train
     before = path.stat()
 
     def rewrite_and_train(*arguments):
@@ -77,25 +77,25 @@ def test_a_file_rewritten_between_passes_is_named(change, options, monkeypatch):
             write(rewritten[change], path)
         return train(*arguments)
 
-    monkeypatch.setattr(oneshot, "train", rewrite_and_train)
+    monkeypatch.setattr(from_sources, "train", rewrite_and_train)
     with pytest.raises(lrpipe.InputError, match="moving.csv changed while it was being read"):
         lrpipe.fit("data", formula="y ~ a + b + g", **options)
 
 
 def test_a_remote_file_is_refused_only_if_it_changes(monkeypatch):
-    url, train = "memory://moving/rows.csv", oneshot.train
+    url, train = "memory://moving/rows.csv", from_sources.train
     table().to_csv(url, index=False)
     assert lrpipe.fit("memory://moving", target="y").fitted.rows == 600
     monkeypatch.setattr(
-        oneshot, "train", lambda *arguments: table(seed=1).to_csv(url, index=False) or train(*arguments)
+        from_sources, "train", lambda *arguments: table(seed=1).to_csv(url, index=False) or train(*arguments)
     )
     with pytest.raises(lrpipe.InputError, match="rows.csv changed"):
         lrpipe.fit("memory://moving", target="y")
 
 
 def test_a_file_may_change_once_its_rows_are_copied(monkeypatch):
-    expected, train = lrpipe.fit(write(table(), "a.csv"), target="y", solver="cg"), oneshot.train
-    monkeypatch.setattr(oneshot, "train", lambda *arguments: write(table(seed=1), "a.csv") and train(*arguments))
+    expected, train = lrpipe.fit(write(table(), "a.csv"), target="y", solver="cg"), from_sources.train
+    monkeypatch.setattr(from_sources, "train", lambda *arguments: write(table(seed=1), "a.csv") and train(*arguments))
     assert lrpipe.fit("a.csv", target="y", solver="cg").coefficients == expected.coefficients
 
 
@@ -167,7 +167,7 @@ def test_a_cluster_in_each_file_survives_a_temporary_copy():
 
 def test_overlapping_fits_leave_the_threads_of_blas_as_they_were(monkeypatch):
     first_in, second_in, first_out = (threading.Event() for _ in range(3))
-    train, during = oneshot.train, []
+    train, during = from_sources.train, []
 
     def counts():
         return {each["num_threads"] for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas"}
@@ -182,7 +182,7 @@ def test_overlapping_fits_leave_the_threads_of_blas_as_they_were(monkeypatch):
             second_in.wait(60)
         return train(*arguments)
 
-    monkeypatch.setattr(oneshot, "train", train_in_turn)
+    monkeypatch.setattr(from_sources, "train", train_in_turn)
     before = max(counts())
     with ThreadPoolExecutor(1) as host:  # a thread that ends leaves the limit to others
         host.submit(threadpoolctl.threadpool_limits, 2, "blas")

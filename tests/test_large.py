@@ -13,10 +13,10 @@ import statsmodels.formula.api as smf
 from helpers import assert_same, cli, run, stored, table, wait_for, write
 
 import lrpipe
-from lrpipe.numerics.panels import LEAST_ROWS_APART
-from lrpipe.runtime import paths
-from lrpipe.runtime.engine import MB, Engine
-from lrpipe.runtime.settings import Settings
+from lrpipe.compute import storage
+from lrpipe.compute.engine import MB, Engine
+from lrpipe.kernels.panels import LEAST_ROWS_APART
+from lrpipe.options.groups import Settings
 
 ROWS = 5 * LEAST_ROWS_APART + 7
 
@@ -106,8 +106,8 @@ def test_a_prediction_does_not_depend_on_the_rows_around_it(mixed):
 
 
 def test_mixed_columns_are_stored_exactly_whether_runs_wait_in_memory_or_on_disk(mixed, monkeypatch):
-    monkeypatch.setattr("lrpipe.numerics.block.BLOCK_CELLS", 5 * LEAST_ROWS_APART + 10_000)
-    monkeypatch.setattr("lrpipe.stages.shuffle.RUN_BYTES", 1)
+    monkeypatch.setattr("lrpipe.linalg.block.BLOCK_CELLS", 5 * LEAST_ROWS_APART + 10_000)
+    monkeypatch.setattr("lrpipe.data.shuffle.RUN_BYTES", 1)
     write(mixed, "data/a.parquet")
     options = {"target": "y", "features": "a,b,count,small", "test_size": 0}
     run(**options)
@@ -143,8 +143,8 @@ def test_kernels_are_compiled_once_and_then_loaded_from_the_cache():
 
 
 def test_small_tasks_get_more_threads_than_large_ones_and_the_limit_is_named(monkeypatch, caplog):
-    monkeypatch.setattr("lrpipe.runtime.engine.ADVICE_SECONDS", 0)
-    engine, together = Engine(Settings(threads=8)), threading.Barrier(8, timeout=60)
+    monkeypatch.setattr("lrpipe.compute.engine.ADVICE_SECONDS", 0)
+    engine, together = Engine(Settings().changed(threads=8)), threading.Barrier(8, timeout=60)
     assert sorted(engine.map(lambda _: together.wait(), range(8), 50 * MB)) == list(range(8))
     assert not caplog.text
     assert len(set(engine.map(lambda _: threading.get_ident(), range(40), 240 * MB))) <= 2
@@ -160,7 +160,7 @@ def test_a_write_that_fails_in_the_background_is_not_lost(monkeypatch):
             raise OSError(errno.EIO, "Input/output error")
 
     monkeypatch.setattr(os, "fsync", failing_once)
-    with pytest.raises(OSError, match="Input/output"), paths.replacing(paths.absolute("out"), large=True):
+    with pytest.raises(OSError, match="Input/output"), storage.replacing(storage.absolute("out"), large=True):
         wait_for(lambda: failures)
     assert os.listdir() == []
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lrpipe
-from lrpipe.numerics.block import block_rows
+from lrpipe.linalg.block import block_rows
 
 every_solver = pytest.mark.parametrize("solver", SOLVERS)
 

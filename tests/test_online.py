@@ -11,7 +11,7 @@ import lrpipe
 from lrpipe.online.convert import learner_from
 from lrpipe.online.learner import Learner
 from lrpipe.online.stream import Stream
-from lrpipe.runtime.settings import make_settings
+from lrpipe.options.parsing import make_settings
 
 
 def learn(model, frame):

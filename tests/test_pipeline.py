@@ -11,10 +11,10 @@ from helpers import assert_same, retrain, run, snapshot, stored, table, write
 from scipy import stats
 
 import lrpipe
-from lrpipe.model.terms import choose_terms
-from lrpipe.numerics.block import Block
-from lrpipe.stages.curves import SIZES, curve_shares
-from lrpipe.stages.update import updating
+from lrpipe.design.terms import choose_terms
+from lrpipe.fitting.curves import SIZES, curve_shares
+from lrpipe.linalg.block import Block
+from lrpipe.workspace.update import updating
 
 
 def numbered(rows, start=0):
@@ -135,7 +135,7 @@ def test_a_million_rows_reach_a_plateau_and_max_rows_acts_on_it():
 @pytest.mark.parametrize("sampled", [False, True])
 def test_scores_are_those_of_the_held_out_rows(sampled, monkeypatch):
     if sampled:
-        monkeypatch.setattr("lrpipe.stages.pool.SAMPLE_CELLS", 3000)
+        monkeypatch.setattr("lrpipe.data.stored.SAMPLE_CELLS", 3000)
     write(table(20_000), "data/a.parquet")
     result = run(target="y", features="a,b")
     training, test = stored(), stored(held_out=True)
@@ -161,7 +161,7 @@ def test_run_with_nothing_held_out_equals_fit(options):
 def test_a_second_identical_run_redoes_nothing(monkeypatch):
     write(table(), "data/a.csv")
     first, before = run(target="y"), snapshot("ws")
-    monkeypatch.setattr("lrpipe.sources.contents._hash_segment", None)
+    monkeypatch.setattr("lrpipe.readers.contents._hash_segment", None)
     second = run(target="y")
     assert (second["status"], second["version"], second["test"]) == ("unchanged", 1, first["test"])
     assert snapshot("ws") == before

@@ -110,7 +110,7 @@ def test_the_lasso_settles_on_near_duplicates(distance, caplog):
 
 
 def test_a_lasso_that_does_not_settle_is_not_converged(monkeypatch, caplog):
-    monkeypatch.setattr("lrpipe.solvers.penalised.SWEEP_TOLERANCES", (1e-10,))
+    monkeypatch.setattr("lrpipe.fitting.solvers.penalised.SWEEP_TOLERANCES", (1e-10,))
     model = lrpipe.fit(near_duplicates(1e-4), target="y", alpha=0.01, l1_ratio=1)
     assert not model.to_dict()["converged"]
     assert "did not settle" in caplog.text

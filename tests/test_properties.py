@@ -145,5 +145,5 @@ def test_sql_equals_predict_for_random_models_and_reading_options(seed):
     expected = model.predict(saved(new, "new.csv"))
     for rows in (new, "read_csv('new.csv', all_varchar=true)"):
         np.testing.assert_allclose(
-            in_duckdb(model, rows), expected, rtol=1e-9, atol=1e-9, err_msg=model.fitted.settings.formula
+            in_duckdb(model, rows), expected, rtol=1e-9, atol=1e-9, err_msg=model.fitted.settings.columns.formula
         )

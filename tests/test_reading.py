@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lrpipe
-from lrpipe.runtime import limits
+from lrpipe import limits
 
 FRAME = table(1500).assign(b=lambda f: (f.b * 30).round(2), g=lambda f: f.g.replace("south", "süd"))
 FRAME.loc[5::50, "a"] = np.nan
@@ -339,8 +339,8 @@ def test_input_past_a_limit_is_refused(monkeypatch):
 
 
 def test_a_parquet_file_decoded_a_few_columns_at_a_time(clean, monkeypatch):
-    monkeypatch.setattr("lrpipe.sources.parquet.PAGE_BYTES", 10)
-    monkeypatch.setattr("lrpipe.sources.parquet.OPEN_PAGE_BYTES", 30)
-    monkeypatch.setattr("lrpipe.sources.parquet.HUGE_GROUP_ROWS", 100)
+    monkeypatch.setattr("lrpipe.readers.parquet.PAGE_BYTES", 10)
+    monkeypatch.setattr("lrpipe.readers.parquet.OPEN_PAGE_BYTES", 30)
+    monkeypatch.setattr("lrpipe.readers.parquet.HUGE_GROUP_ROWS", 100)
     assert_same(lrpipe.fit(save(FORMS["Parquet"]), target="y"), clean)
     np.testing.assert_array_equal(clean.predict("table.dat"), clean.predict(FRAME))

@@ -12,10 +12,9 @@ from helpers import ROOT, assert_same, retrain, run, snapshot, stored, table, wr
 from lrpipe_flows.demo import OPTIONS
 
 import lrpipe
-from lrpipe.stages import intake
-from lrpipe.store import admin
-from lrpipe.store.drop import StoredDrop
-from lrpipe.store.workspace import Workspace
+from lrpipe.data.drop import StoredDrop
+from lrpipe.workspace import admin, ingest
+from lrpipe.workspace.folder import Workspace
 
 
 def start(count=2, **options):
@@ -128,9 +127,9 @@ def test_hidden_temporary_and_marker_files_are_ignored():
 def test_a_file_that_changes_while_being_read_waits(monkeypatch):
     start()
     write(table(seed=2), "data/2.csv")
-    store = intake.store_drops
+    store = ingest.store_drops
     with monkeypatch.context() as patch:
-        patch.setattr(intake, "store_drops", lambda *call: (store(*call), write(table(700, 2), "data/2.csv"))[0])
+        patch.setattr(ingest, "store_drops", lambda *call: (store(*call), write(table(700, 2), "data/2.csv"))[0])
         assert retrain()["status"] == "unchanged"
     assert retrain()["model"]["rows"] == 1900
 

@@ -8,7 +8,7 @@ import sys
 import click
 
 from lrpipe import __version__
-from lrpipe.runtime.errors import InputError, LrpipeError, is_transient, printable
+from lrpipe.errors import InputError, LrpipeError, is_transient, printable
 
 from . import models, workspaces
 from .display import start_display

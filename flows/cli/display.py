@@ -5,8 +5,8 @@ import sys
 import time
 from typing import Any
 
-from lrpipe.runtime import progress
-from lrpipe.runtime.errors import printable
+from lrpipe.compute import progress
+from lrpipe.errors import printable
 
 
 class Notes(logging.Handler):

@@ -8,9 +8,9 @@ import click
 import msgspec
 
 import lrpipe
-from lrpipe.runtime import paths, progress
-from lrpipe.runtime.errors import counted, printable
-from lrpipe.runtime.settings import READING, RUN_ONLY
+from lrpipe.compute import progress, storage
+from lrpipe.errors import counted, printable
+from lrpipe.options.groups import READING, RUN_ONLY
 
 from .options import TRAINING, as_json, config, example, print_json, settings_options
 
@@ -120,7 +120,7 @@ def online(state: str, start: str | None, save_every: float, **options: Any) -> 
     """
     from lrpipe.online.service import learn_stream, opened_state
 
-    url = paths.absolute(state)
+    url = storage.absolute(state)
     with opened_state(url, lrpipe.load(start).fitted if start else None, options) as learner:
         bad = learn_stream(learner, url, sys.stdin.fileno(), sys.stdout.buffer, save_every)
     if bad:

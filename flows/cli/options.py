@@ -8,13 +8,14 @@ from typing import Any, Literal, TypeVar
 import click
 import msgspec
 
-from lrpipe.runtime.settings import READING, Settings, flag
+from lrpipe.options.groups import DEFAULTS, GROUP_OF, GROUPS, flag
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_HINTS = typing.get_type_hints(Settings, include_extras=True)
-# Columns first and reading last: the order in which people need them.
-TRAINING = (*Settings.__struct_fields__[len(READING) :], *READING)
+_HINTS = {
+    name: hint for group in GROUPS.values() for name, hint in typing.get_type_hints(group, include_extras=True).items()
+}
+TRAINING = tuple(GROUP_OF)
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 config = click.option("--config", metavar="FILE", help="A TOML file of options. Flags win.")
@@ -28,7 +29,7 @@ def _limit_threads(context: click.Context, option: click.Parameter, value: str |
 
 def _option(name: str) -> Callable[[F], F]:
     kind, *metas = typing.get_args(_HINTS[name])
-    meta, default = metas[-1], getattr(Settings(), name)
+    meta, default = metas[-1], DEFAULTS[name]
     if kind is bool:
         return click.option(flag(name), name, is_flag=True, flag_value=False, default=None, help=meta.description)
     text = meta.description + (f" Default: {default}." if default not in (None, ()) else "")

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from lrpipe.runtime import paths
-from lrpipe.runtime.errors import counted, printable
-from lrpipe.runtime.settings import given_options, make_settings
+from lrpipe.compute import storage
+from lrpipe.errors import counted, printable
+from lrpipe.options.parsing import given_options, make_settings
 
 from .options import TRAINING, as_json, config, example, print_json, settings_options
 
@@ -35,10 +35,10 @@ def _start(flow: str, as_json: bool, **parameters: Any) -> int:
 
 
 def _retrain(workspace: str, as_json: bool, **parameters: Any) -> int:
-    from lrpipe.store.workspace import Workspace
+    from lrpipe.workspace.folder import Workspace
 
     Workspace(workspace).read()
-    return _start("retrain", as_json, workspace=paths.absolute(workspace), **parameters)
+    return _start("retrain", as_json, workspace=storage.absolute(workspace), **parameters)
 
 
 @click.command(epilog=example("lrpipe demo"))
@@ -65,13 +65,13 @@ def run(data: tuple[str, ...], workspace: str, as_json: bool, **options: Any) ->
     DATA is a file, a folder, a glob or a URL. The workspace remembers it and the options. Options given
     without --target or --formula change the remembered ones.
     """
-    entries = [paths.absolute(entry) for entry in data]
+    entries = [storage.absolute(entry) for entry in data]
     if "target" in (given := given_options(options)) or "formula" in given:
         make_settings(given)  # so that a slip is reported before Prefect starts, as is a wrong path
-    from lrpipe.sources.files import find_files
+    from lrpipe.readers.files import find_files
 
     find_files(entries)
-    return _start("train", as_json, data=entries, workspace=paths.absolute(workspace), **given)
+    return _start("train", as_json, data=entries, workspace=storage.absolute(workspace), **given)
 
 
 @click.command(epilog=example("lrpipe retrain ws"))
@@ -101,8 +101,8 @@ def serve(workspace: str, cron: str | None, watch: bool, port: int | None) -> No
 def status(workspace: str, as_json: bool) -> None:
     """Show a workspace's drops and versions."""
     from lrpipe.report.terminal import status_summary
-    from lrpipe.store import admin
-    from lrpipe.store.workspace import Workspace
+    from lrpipe.workspace import admin
+    from lrpipe.workspace.folder import Workspace
 
     found = admin.status(Workspace(workspace))
     if as_json:
@@ -116,8 +116,8 @@ def status(workspace: str, as_json: bool) -> None:
 @as_json
 def verify(workspace: str, as_json: bool) -> None:
     """Check every checksum in a workspace."""
-    from lrpipe.store import admin
-    from lrpipe.store.workspace import Workspace
+    from lrpipe.workspace import admin
+    from lrpipe.workspace.folder import Workspace
 
     counts = admin.verify(Workspace(workspace))
     if as_json:
@@ -161,8 +161,8 @@ def rollback(workspace: str, version: int | None, as_json: bool) -> None:
 
     By default, the one before the live version. A held version can be made live this way too.
     """
-    from lrpipe.store import admin
-    from lrpipe.store.workspace import Workspace
+    from lrpipe.workspace import admin
+    from lrpipe.workspace.folder import Workspace
 
     live = admin.rollback(Workspace(workspace), version)
     if as_json:

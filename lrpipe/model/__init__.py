@@ -1,1 +1,1 @@
-"""Expressions, terms, the encoder, and the fitted model with its JSON."""
+"""The fitted model: its stored form, its predictions and its SQL."""

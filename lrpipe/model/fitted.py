@@ -7,14 +7,14 @@ from typing import Any, Literal, TypeVar
 import msgspec
 import numpy as np
 
-from lrpipe.model.design import Design
+from lrpipe.arrays import Array
+from lrpipe.design.design import Design
+from lrpipe.errors import InputError
+from lrpipe.linalg.basis import Basis
+from lrpipe.linalg.labels import Labels
+from lrpipe.linalg.linear import Linear
 from lrpipe.model.unseen import Fallback, Margins
-from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.basis import Basis
-from lrpipe.numerics.labels import Labels
-from lrpipe.numerics.linear import Linear
-from lrpipe.runtime.errors import InputError
-from lrpipe.runtime.settings import Settings
+from lrpipe.options.groups import Settings
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -25,7 +25,7 @@ class Predictor(msgspec.Struct, frozen=True):
     """A `Linear` as JSON, with the range and spread of each number in training."""
 
     shift: list[float]
-    gaps: list[int]
+    imputed: list[int] = msgspec.field(name="gaps")  # the numbers that have an indicator for missing values
     labels: list[list[str]]
     theta: list[float]
     unseen: list[float]
@@ -90,19 +90,26 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     inference: Inference | None = None
     descent: Descent | None = None
     path: PenaltyPath | None = None
-    settings: Settings
+    options: dict[str, Any] = msgspec.field(name="settings")
     design: Design
     columns: list[int]  # each term's column in the basis
     predictor: Predictor
 
     @functools.cached_property
+    def settings(self) -> Settings:
+        return Settings.of(self.options)
+
+    @functools.cached_property
     def linear(self) -> Linear:
         p = self.predictor
         layout = self.design.for_prediction().layout
-        basis = Basis(layout, np.array(p.shift), np.array(p.gaps, dtype=np.int64), Labels.from_lists(p.labels))
+        basis = Basis(layout, np.array(p.shift), np.array(p.imputed, dtype=np.int64), Labels.from_lists(p.labels))
         sizes = (len(p.theta), len(p.shift), len(p.labels), len(p.unseen))
         # Kernels do not check their indices, so an edited file must not reach them.
-        if sizes != (basis.size, layout.numbers, *[len(layout.scales)] * 2) or len(p.margins) not in (0, len(p.labels)):
+        if sizes != (basis.size, layout.numeric, *[len(layout.multipliers)] * 2) or len(p.margins) not in (
+            0,
+            len(p.labels),
+        ):
             raise InputError("The model file is damaged: its parts differ in size. Fit the model again.")
         linear = Linear(basis, np.array(p.theta), np.array(p.unseen))
         return replace(linear, fallback=Fallback(self.design, linear, p.margins)) if p.margins else linear
@@ -114,7 +121,7 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def centred_coefficients(self) -> Array:
         """By term, with each level measured from its category's average, so that a rare baseline distorts nothing."""
         linear = self.linear
-        plain = np.array(linear.basis.layout.scales) < 0
+        plain = np.array(linear.basis.layout.multipliers) < 0
         averages = np.repeat([0.0, *linear.unseen * plain], [linear.basis.dense, *linear.basis.labels.sizes])
         centred: Array = (linear.theta - averages)[self.columns]
         return centred

@@ -3,12 +3,12 @@
 A column may have its proper type in the database, or be the text that a file held.
 """
 
-from lrpipe.model.batch import MISSING, label_of
-from lrpipe.model.design import ABSENT, JOINER, Variable
-from lrpipe.model.expression import COMPARISONS, LONG, WHOLE_OPS, Expr
+from lrpipe.design.batch import MISSING, label_of
+from lrpipe.design.design import ABSENT, JOINER, Variable
+from lrpipe.design.expression import COMPARISONS, LONG, WHOLE_OPS, Expr
+from lrpipe.design.notation import FALSE_WORDS, MARKERS, TRUE_WORDS, fixed_offset
+from lrpipe.design.scope import type_of
 from lrpipe.model.fitted import Fitted
-from lrpipe.model.notation import FALSE_WORDS, MARKERS, TRUE_WORDS, fixed_offset
-from lrpipe.model.scope import type_of
 from lrpipe.model.unseen import covered
 
 _REAL = "DOUBLE PRECISION"
@@ -92,10 +92,10 @@ class _Columns:
     def __init__(self, model: Fitted) -> None:
         self._settings = model.settings
         self._notation = model.design.notation
-        self._na_values = list(model.settings.na_values)
+        self._na_values = list(model.settings.reading.na_values)
 
     def _decimal(self, column: str) -> str:
-        return self._settings.decimal or self._notation.decimal.of(column) or "."
+        return self._settings.reading.decimal or self._notation.decimal.of(column) or "."
 
     def _cell(self, column: str) -> str:
         return _unless(_trimmed(_name(column)), ["", *MARKERS, *self._na_values])
@@ -158,10 +158,10 @@ class _Columns:
     def _wall(self, column: str) -> str:
         """The time that `cell` spells."""
         attempts = []
-        if layout := self._settings.date_format:
+        if layout := self._settings.reading.date_format:
             is_typed = f"typeof({_name(column)}) SIMILAR TO '(DATE|TIME).*'"
             attempts.append(f"CASE WHEN NOT {is_typed} THEN try_strptime(cell, {_text(layout)}) END")
-        elif order := self._settings.date_order or self._notation.date_order.of(column):
+        elif order := self._settings.reading.date_order or self._notation.date_order.of(column):
             clocks = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
             layouts = _texts([date + clock for date in _DATE_LAYOUTS[order] for clock in clocks])
             attempts.append(f"try_strptime(regexp_replace(cell, '^(\\d\\d?)[-.](\\d+)[-.]', '\\1/\\2/'), [{layouts}])")
@@ -253,16 +253,16 @@ class _Writer:
         for other in covered(design, factor):
             key = [self._level(variable) for variable in design.factors[other].categories]
             sql += " - " + self._lookup(
-                key + ["''"] * (factor.scale is not None), self._effects(other), self._unseen(other)
+                key + ["''"] * (factor.multiplier is not None), self._effects(other), self._unseen(other)
             )
         return f"({sql})"
 
     def factor(self, f: int) -> str:
         factor, margins = self._model.design.factors[f], self._model.predictor.margins
         key = [self._level(variable) for variable in factor.categories]
-        if factor.scale is None:
+        if factor.multiplier is None:
             return self._lookup(key, self._effects(f), self._unseen(f))
-        scale = self.value(factor.scale)
+        scale = self.value(factor.multiplier)
         key.append(f"CASE WHEN {scale} IS NULL THEN '{ABSENT}' ELSE '' END")
         multiplier = f"CASE WHEN {scale} IS NULL THEN {_real(margins[f].multiplier if margins else 1)} ELSE 1 END"
         return f"{self._lookup(key, self._effects(f), f'{self._unseen(f)} * {multiplier}')} * COALESCE({scale}, 1)"
@@ -280,7 +280,7 @@ def _applied(template: str, arguments: list[str]) -> str:
 def to_sql(model: Fitted) -> str:
     design, p, basis, writer = model.design, model.predictor, model.linear.basis, _Writer(model)
     summands = [_real(p.theta[0])]
-    for j, number in enumerate(design.numbers):
+    for j, number in enumerate(design.numeric):
         if_missing = p.theta[basis.indicators[j]] if basis.indicators[j] >= 0 else 0.0
         centred = f"({writer.value(number.expr)} - ({_real(p.shift[j])}))"
         summands.append(f"COALESCE({_real(p.theta[1 + j])} * {centred}, {_real(if_missing)})")

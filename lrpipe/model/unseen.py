@@ -13,11 +13,11 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from lrpipe.model.design import ABSENT, JOINER, Design, FactorTerm
-from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.labels import factorise
-from lrpipe.numerics.linear import Linear
-from lrpipe.numerics.moments import Moments
+from lrpipe.arrays import Array
+from lrpipe.design.design import ABSENT, JOINER, Design, FactorTerm
+from lrpipe.linalg.labels import factorise
+from lrpipe.linalg.linear import Linear
+from lrpipe.linalg.moments import Moments
 
 SWEEPS = 200
 
@@ -52,7 +52,7 @@ def _cells(factor: FactorTerm, labels: pl.Series) -> dict[str, pl.Series]:
 
 
 def _lacks_number(factor: FactorTerm, labels: pl.Series) -> Array:
-    lacking: Array = labels.str.ends_with(JOINER + ABSENT).to_numpy() & (factor.scale is not None)
+    lacking: Array = labels.str.ends_with(JOINER + ABSENT).to_numpy() & (factor.multiplier is not None)
     return lacking
 
 
@@ -80,7 +80,7 @@ class Fallback:
         factor, basis = self.design.factors[f], self.linear.basis
         parts = [pl.lit(cells[variable.name]) for variable in factor.categories]
         labels = pl.select(
-            pl.concat_str([*parts, pl.lit("")][: len(parts) + (factor.scale is not None)], separator=JOINER)
+            pl.concat_str([*parts, pl.lit("")][: len(parts) + (factor.multiplier is not None)], separator=JOINER)
         )
         fitted = self.linear.theta[basis.levels(f)]
         return labels.to_series().replace_strict(basis.labels.lists[f], fitted, default=np.nan).to_numpy()
@@ -102,7 +102,7 @@ class Fallback:
         seen = (rows > 0) & ~lacking
         if not seen.any():
             return Margins(0.0)
-        multiplier = 1.0 if factor.scale is None else sums[seen].sum() / (moments.weight - sums[lacking].sum())
+        multiplier = 1.0 if factor.multiplier is None else sums[seen].sum() / (moments.weight - sums[lacking].sum())
         cells = _cells(factor, labels.filter(seen))
         totals = np.nansum([self._known(other, cells) for other in [f, *covered(self.design, factor)]], axis=0)
         constant = float(np.average(totals, weights=rows[seen]))

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from lrpipe.model.batch import BadRow, Batch, Levels, Need
-from lrpipe.model.design import needs_of
-from lrpipe.model.encoder import Encoder
-from lrpipe.model.notation import Notation
-from lrpipe.numerics.arrays import Array
+from lrpipe import limits
+from lrpipe.arrays import Array
+from lrpipe.design.batch import BadRow, Batch, Levels, Need
+from lrpipe.design.design import needs_of
+from lrpipe.design.encoder import Encoder
+from lrpipe.design.notation import Notation
+from lrpipe.errors import quoted
 from lrpipe.online.learner import Learner
-from lrpipe.runtime import limits
-from lrpipe.runtime.errors import quoted
-from lrpipe.sources.cells import Converter
-from lrpipe.sources.table import Raw
+from lrpipe.readers.cells.converter import Converter
+from lrpipe.readers.table import Raw
 
 Feature = tuple[str, Array | None, Levels | None]  # a number, a category, or a category times a number
 
@@ -23,13 +23,13 @@ Feature = tuple[str, Array | None, Levels | None]  # a number, a category, or a 
 def _features(learner: Learner, batch: Batch) -> tuple[list[Feature], Array]:
     """The features of a batch, and its target."""
     if learner.design is None:
-        target = str(learner.settings.target)
+        target = str(learner.settings.columns.target)
         found = [(n, batch.numbers.get(n), batch.texts.get(n)) for n in learner.kinds if n != target]
         return [each for each in found if each[1] is not None or each[2]], batch.numbers[target]
     design, encoder = learner.design, Encoder(learner.design, batch)
     block = encoder.block
-    features: list[Feature] = [(v.name, block.values[:, j], None) for j, v in enumerate(design.numbers)]
-    for f, (factor, scale) in enumerate(zip(design.factors, block.layout.scales)):
+    features: list[Feature] = [(v.name, block.values[:, j], None) for j, v in enumerate(design.numeric)]
+    for f, (factor, scale) in enumerate(zip(design.factors, block.layout.multipliers)):
         levels = Levels(block.codes[:, f], block.labels.lists[f])
         features.append((factor.name, block.values[:, scale] if scale >= 0 else None, levels))
     return features, np.where(encoder.filtered(), np.nan, block.target)
@@ -40,7 +40,7 @@ def entries_of(learner: Learner, batch: Batch) -> tuple[Array, Array]:
     features, target = _features(learner, batch)
     ones = np.ones(batch.rows)
     values = np.column_stack([*(ones if column is None else column for _, column, _ in features), target * ones])
-    names = [*(name for name, _, _ in features), learner.settings.target]
+    names = [*(name for name, _, _ in features), learner.settings.columns.target]
     for row, j in np.argwhere(np.abs(values) > limits.MAGNITUDE):
         reason = f"column {quoted(names[j])}: {values[row, j]:g} is beyond ±{limits.MAGNITUDE:g}"
         batch.bad.setdefault(int(row), BadRow(batch.place(int(row)), reason, ""))
@@ -64,8 +64,8 @@ def converter_for(
     notation = learner.design.notation if learner.design else Notation()
     names = [name for name, _ in sources]
     decimals = {name: decimal or notation.decimal.of(name) for name in names}
-    orders = {name: settings.date_order or order or notation.date_order.of(name) for name in names}
-    return Converter(sources, settings, notation, decimals, orders)
+    orders = {name: settings.reading.date_order or order or notation.date_order.of(name) for name in names}
+    return Converter(sources, settings.reading, notation, decimals, orders)
 
 
 def encode_example(learner: Learner, x: Mapping[Any, Any], y: float) -> tuple[Array, Array]:

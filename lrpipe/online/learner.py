@@ -1,16 +1,19 @@
 """The state of online learning: its terms and its JSON."""
 
+from typing import Any
+
 import msgspec
 import numpy as np
 
-from lrpipe.model.batch import Kind
-from lrpipe.model.design import Design
+from lrpipe import limits
+from lrpipe.arrays import Array
+from lrpipe.compute import storage
+from lrpipe.design.batch import Kind
+from lrpipe.design.design import Design
+from lrpipe.errors import InputError
+from lrpipe.kernels import rls as k
 from lrpipe.model.fitted import decode_stored
-from lrpipe.numerics.arrays import Array
-from lrpipe.online import kernel as k
-from lrpipe.runtime import limits, paths
-from lrpipe.runtime.errors import InputError
-from lrpipe.runtime.settings import Settings
+from lrpipe.options.groups import Settings
 
 ONLINE_FORMAT, ONLINE_VERSION = "lrpipe-online-state", 2
 
@@ -20,7 +23,7 @@ Key = tuple[str, str | None]  # a feature, and its level if it is a category
 class Stored(msgspec.Struct, frozen=True, kw_only=True):
     format: str = ONLINE_FORMAT
     format_version: int = ONLINE_VERSION
-    settings: Settings
+    options: dict[str, Any] = msgspec.field(name="settings")
     kinds: dict[str, Kind | None]
     design: Design | None
     keys: list[Key]
@@ -34,7 +37,7 @@ class Learner:
         self.kinds: dict[str, Kind | None] = {}  # of the stream's columns; None for one that is left out
         self.design: Design | None = None  # if a trained model's expressions make the features
         self.slots: dict[Key, int] = {}
-        self.core, self.terms = k.new_core(settings.half_life or 0.0), np.zeros((16, 8))
+        self.core, self.terms = k.new_core(settings.retraining.half_life or 0.0), np.zeros((16, 8))
 
     @property
     def rows(self) -> int:
@@ -60,19 +63,19 @@ class Learner:
         core = self.core.astype("<f8")
         core[k.PRESENT : k.HEAD] = 0
         stored = Stored(
-            settings=self.settings,
+            options=self.settings.options(),
             kinds=self.kinds,
             design=self.design,
             keys=keys,
             core=core.tobytes(),
             terms=terms.astype("<f8").tobytes(),
         )
-        paths.replace(url, msgspec.json.encode(stored))
+        storage.replace(url, msgspec.json.encode(stored))
 
     @classmethod
     def decode(cls, content: bytes, place: str) -> "Learner":
         stored = decode_stored(content, Stored, ONLINE_FORMAT, ONLINE_VERSION, place)
-        learner = cls(stored.settings)
+        learner = cls(Settings.of(stored.options))
         learner.kinds, learner.design = stored.kinds, stored.design
         for key in stored.keys:
             learner.slot(key, True)

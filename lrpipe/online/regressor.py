@@ -10,16 +10,17 @@ from typing import Any, Protocol
 import numpy as np
 import polars as pl
 
-from lrpipe.model.batch import MISSING, Levels
+from lrpipe import limits
+from lrpipe.arrays import Array
+from lrpipe.compute import storage
+from lrpipe.design.batch import MISSING, Levels
+from lrpipe.errors import InputError, quoted
+from lrpipe.kernels.rls import predict_and_learn
 from lrpipe.model.fitted import Fitted
-from lrpipe.numerics.arrays import Array
 from lrpipe.online.convert import learner_from, model_of
 from lrpipe.online.entries import encode_example
-from lrpipe.online.kernel import predict_and_learn
 from lrpipe.online.learner import Learner
-from lrpipe.runtime import limits, paths
-from lrpipe.runtime.errors import InputError, quoted
-from lrpipe.runtime.settings import make_settings
+from lrpipe.options.parsing import make_settings
 
 
 class HasFitted(Protocol):
@@ -39,7 +40,7 @@ class OnlineRegressor:
 
     def __init__(self, half_life: float | None = None, start: HasFitted | None = None) -> None:
         settings = make_settings({"half_life": half_life})
-        self._use(learner_from(start.fitted, settings.half_life) if start else Learner(settings))
+        self._use(learner_from(start.fitted, settings.retraining.half_life) if start else Learner(settings))
 
     def _use(self, learner: Learner) -> None:
         self._learner, design = learner, learner.design
@@ -111,12 +112,12 @@ class OnlineRegressor:
         return model_of(self._learner).coefficients
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        self._learner.save(paths.absolute(path))
+        self._learner.save(storage.absolute(path))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "OnlineRegressor":
         regressor = cls()
-        regressor._use(Learner.decode(paths.read(paths.absolute(path)), os.fspath(path)))
+        regressor._use(Learner.decode(storage.read(storage.absolute(path)), os.fspath(path)))
         return regressor
 
     def __getstate__(self) -> Learner:

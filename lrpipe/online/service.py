@@ -8,16 +8,17 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-import msgspec
 from filelock import FileLock, Timeout
 
+from lrpipe import limits
+from lrpipe.compute import progress, storage
+from lrpipe.errors import InputError, quoted
 from lrpipe.model.fitted import Fitted
 from lrpipe.online.convert import learner_from
 from lrpipe.online.learner import Learner
 from lrpipe.online.stream import Stream
-from lrpipe.runtime import limits, paths, progress
-from lrpipe.runtime.errors import InputError, quoted
-from lrpipe.runtime.settings import READING, flag, given_options, make_settings
+from lrpipe.options.groups import READING, flag
+from lrpipe.options.parsing import given_options, make_settings
 
 READ_BYTES = 4 << 20
 POLL_SECONDS = 0.2
@@ -82,31 +83,33 @@ def opened_state(url: str, start: Fitted | None, options: Mapping[str, Any]) -> 
     """The state at `url`, locked against a second stream, or a new one. Options must agree with it."""
     given, settings = given_options(options), make_settings(options)
     with contextlib.ExitStack() as stack:
-        if not paths.is_remote(url):
+        if not storage.is_remote(url):
             folder, name = os.path.split(url)
             try:
                 stack.enter_context(FileLock(f"{folder}/.{name}.lock", timeout=0))
             except Timeout:
-                raise InputError(f"Another stream is learning {paths.shown(url)}. Stop it first.") from None
-        if paths.exists(url):
-            learner = Learner.decode(paths.read(url), paths.shown(url))
+                raise InputError(f"Another stream is learning {storage.shown(url)}. Stop it first.") from None
+        if storage.exists(url):
+            learner = Learner.decode(storage.read(url), storage.shown(url))
             if start:
-                progress.note(f"{paths.shown(url)} exists, so it is resumed and --from is not needed.")
+                progress.note(f"{storage.shown(url)} exists, so it is resumed and --from is not needed.")
         elif start:
-            learner = learner_from(start, settings.half_life)
-        elif settings.target:
+            learner = learner_from(start, settings.retraining.half_life)
+        elif settings.columns.target:
             learner = Learner(settings)
         else:
             raise InputError("A new state needs --target, or --from with a trained model.")
-        adjustable = {name: getattr(settings, name) for name in given if name in READING}
-        if learner.settings.target is None and settings.target:  # a state saved from Python has not named it
-            adjustable["target"] = settings.target
-        learner.settings = msgspec.structs.replace(learner.settings, **adjustable)
+        adjustable = {name: settings[name] for name in given if name in READING}
+        if (
+            learner.settings.columns.target is None and settings.columns.target
+        ):  # a state saved from Python has not named it
+            adjustable["target"] = settings.columns.target
+        learner.settings = learner.settings.changed(**adjustable)
         for name in given:
-            if (fixed := getattr(learner.settings, name)) != getattr(settings, name):
+            if (fixed := learner.settings[name]) != settings[name]:
                 raise InputError(
                     f"This state has {flag(name)} {quoted(fixed)}. Leave the option out, or use a new state."
                 )
-        if learner.settings.target is None:
+        if learner.settings.columns.target is None:
             raise InputError("This state does not name its target. Pass --target.")
         yield learner

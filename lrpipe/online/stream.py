@@ -8,22 +8,23 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from lrpipe.model.batch import Batch, Kind, Need
-from lrpipe.model.design import columns_of, needs_of
-from lrpipe.model.scope import Column, Scope, fold_name
+from lrpipe import limits
+from lrpipe.compute import progress
+from lrpipe.design.batch import Batch, Kind, Need
+from lrpipe.design.design import columns_of, needs_of
+from lrpipe.design.scope import Column, Scope, fold_name
+from lrpipe.errors import AmbiguousInput, InputError, quoted
+from lrpipe.kernels.rls import predict_and_learn
 from lrpipe.online.entries import converter_for, entries_of
-from lrpipe.online.kernel import predict_and_learn
 from lrpipe.online.learner import Learner
-from lrpipe.runtime import limits, progress
-from lrpipe.runtime.errors import AmbiguousInput, InputError, quoted
-from lrpipe.sources import numbers, times
-from lrpipe.sources.column_types import column_type
-from lrpipe.sources.conventions import leading
-from lrpipe.sources.evidence import evidence_of
-from lrpipe.sources.header import Header, after_lines, find_header
-from lrpipe.sources.lines import Slab
-from lrpipe.sources.table import Raw
-from lrpipe.sources.text import DelimitedParser, JsonParser, json_keys
+from lrpipe.readers.cells import numbers, times
+from lrpipe.readers.table import Raw
+from lrpipe.readers.text.header import Header, after_lines, find_header
+from lrpipe.readers.text.slabs import Slab
+from lrpipe.readers.text.tables import DelimitedParser, JsonParser, json_keys
+from lrpipe.readers.types.conventions import leading
+from lrpipe.readers.types.evidence import evidence_of
+from lrpipe.readers.types.rules import column_type
 
 SHOWN = "standard input"
 
@@ -33,7 +34,7 @@ class Stream:
 
     def __init__(self, learner: Learner) -> None:
         self._learner, self._lines, self.bad_rows = learner, 0, 0
-        self._reading = msgspec.structs.replace(learner.settings, bad_rows="skip")
+        self._reading = msgspec.structs.replace(learner.settings.reading, bad_rows="skip")
         self._names: list[str] = []
         self._header: Header | None = None
         self._started = False
@@ -53,11 +54,16 @@ class Stream:
         if not self._started or data.lstrip().startswith(b"{"):
             return data
         learner, settings = self._learner, self._learner.settings
-        self._header = find_header(data, [str(settings.target), *learner.kinds], settings, SHOWN)
+        self._header = find_header(data, [str(settings.columns.target), *learner.kinds], settings.reading, SHOWN)
         self._names, self._lines = self._header.names, self._lines + self._header.lines
         scope = Scope(dict.fromkeys(self._names, Column("number")), SHOWN.capitalize())
         if not learner.rows:
-            named = [str(settings.target), *settings.features, *settings.exclude, *settings.categorical]
+            named = [
+                str(settings.columns.target),
+                *settings.columns.features,
+                *settings.columns.exclude,
+                *settings.columns.categorical,
+            ]
         elif design := learner.design:
             named = columns_of([*design.features, *filter(None, [design.where])])
         else:
@@ -147,9 +153,10 @@ class Stream:
         if learner.design:
             return list(needs_of(learner.design.variables))
         features, excluded, categorical = (
-            {*map(fold_name, names)} for names in (settings.features, settings.exclude, settings.categorical)
+            {*map(fold_name, names)}
+            for names in (settings.columns.features, settings.columns.exclude, settings.columns.categorical)
         )
-        known = {fold_name(str(settings.target)), "", *map(fold_name, learner.kinds), *excluded}
+        known = {fold_name(str(settings.columns.target)), "", *map(fold_name, learner.kinds), *excluded}
         new = [
             i
             for i, name in enumerate(self._names)
@@ -162,13 +169,13 @@ class Stream:
                     "text" if fold_name(name) in categorical else self._kind(name, cells, bool(features))
                 )
         return [
-            (str(settings.target), "number"),
+            (str(settings.columns.target), "number"),
             *((name, kind) for name, kind in learner.kinds.items() if kind),
         ]
 
     def _kind(self, name: str, cells: pl.Series, named: bool) -> Kind | None:
         """A stream has no last row, so its first values must decide. Where they are not plain, a note says how."""
-        evidence = evidence_of(cells, self._learner.settings)
+        evidence = evidence_of(cells, self._reading)
         column = column_type(name, evidence, complete=False)
         if column.type == "time" or ((column.unsuitable or column.doubt) and not named):
             progress.note(f"Left out {quoted(name)}: {column.unsuitable or column.doubt}.")

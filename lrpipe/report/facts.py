@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lrpipe.model.design import needs_of
+from lrpipe.design.design import needs_of
+from lrpipe.errors import counted, listed
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import Curve, Record
-from lrpipe.runtime.errors import counted, listed
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,10 @@ def coefficient_cells(model: Fitted, most: int | None) -> list[list[str]]:
 def headline(model: Fitted) -> str:
     how = f"{model.solver} solver"
     if model.alpha:
-        ratio = model.settings.l1_ratio
+        ratio = model.settings.penalty.l1_ratio
         penalty = "ridge" if ratio == 0 else "lasso" if ratio == 1 else "elastic net"
         how += f", {penalty} with alpha {number(model.alpha)}"
-        if model.settings.alpha == "auto":
+        if model.settings.penalty.alpha == "auto":
             how += " by cross-validation"
     return (
         f"{model.design.target.name}: {counted(model.rows, 'row')}, {counted(len(model.coefficients), 'term')}, {how}"
@@ -78,7 +78,7 @@ def headline(model: Fitted) -> str:
 
 def fit_statistics(model: Fitted) -> Iterator[str]:
     inference = model.inference
-    weighted = "Weighted " if model.design.weights or model.settings.half_life else ""
+    weighted = "Weighted " if model.design.weights or model.settings.retraining.half_life else ""
     scale = f" on the scale of {model.design.target.name}" if model.design.transformed else ""
     first = f"{weighted}RMSE {number(model.rmse)}{scale}, R² {number(model.r2)}"
     if inference is None:
@@ -104,13 +104,13 @@ def fit_statistics(model: Fitted) -> Iterator[str]:
 def _notation(model: Fitted) -> Iterator[str]:
     """What was concluded from the data, where another reading is conceivable."""
     design, notation = model.design, model.design.notation
-    if notation.decimal.usual == "," and not model.settings.decimal:
+    if notation.decimal.usual == "," and not model.settings.reading.decimal:
         yield "decimal commas"
     if notation.date_order.usual and any(kind in ("time", "clock") for _, kind in needs_of(design.variables)):
-        yield f"dates as {model.settings.date_order or notation.date_order.usual}"
+        yield f"dates as {model.settings.reading.date_order or notation.date_order.usual}"
     if notation.zone and design.reads_clock:
         yield f"times on the clock of {notation.zone}" + (
-            "" if model.settings.timezone else " (--timezone sets another)"
+            "" if model.settings.columns.timezone else " (--timezone sets another)"
         )
 
 
@@ -159,11 +159,17 @@ def convergence(model: Fitted) -> str:
         return f"Training converged in {work}{distance if excess and excess > 1e-12 else ''}."
     settings = model.settings
     finding = "has not converged" + (distance or ", as far as can be proved")
-    if settings.epochs == descent.epochs:
-        remedy = "Raise --epochs, or leave out the rate." if settings.textbook else "Raise --epochs, or leave it out."
+    if settings.solving.epochs == descent.epochs:
+        remedy = (
+            "Raise --epochs, or leave out the rate."
+            if settings.solving.textbook
+            else "Raise --epochs, or leave it out."
+        )
         return f"Training ran out of epochs after {descent.epochs:,} and {finding}. {remedy}"
     remedy = (
-        "Give more --epochs, or leave out the rate." if settings.textbook else "Add --alpha, or use --solver exact."
+        "Give more --epochs, or leave out the rate."
+        if settings.solving.textbook
+        else "Add --alpha, or use --solver exact."
     )
     return f"Training stopped after {work} and {finding}. {remedy}"
 

@@ -17,12 +17,12 @@ from matplotlib.rcsetup import cycler
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 from scipy.special import stdtrit
 
-from lrpipe.model.design import JOINER
+from lrpipe.arrays import Array
+from lrpipe.design.design import JOINER
+from lrpipe.errors import printable
+from lrpipe.linalg.block import Block
 from lrpipe.model.fitted import Descent, Fitted, PenaltyPath
 from lrpipe.model.record import Curve, DropPoint, Record
-from lrpipe.numerics.arrays import Array
-from lrpipe.numerics.block import Block
-from lrpipe.runtime.errors import printable
 
 BLUE, ORANGE, GREY = "#2563a8", "#d9731a", "#8a93a0"
 BARS = 12
@@ -128,7 +128,7 @@ def _effects(model: Fitted, axes: Axes) -> None:
     halves = np.zeros(len(shown))
     if model.inference:
         root, shares = model.covariance_root().copy(), np.array(model.predictor.mean)
-        for levels in (basis.levels(f) for f, scale in enumerate(basis.layout.scales) if scale < 0):
+        for levels in (basis.levels(f) for f, scale in enumerate(basis.layout.multipliers) if scale < 0):
             root[levels] -= shares[levels] @ root[levels]
         halves = (
             stdtrit(model.inference.df_tests, 0.975) * np.linalg.norm(root[columns[shown]], axis=1) * spreads[shown]
@@ -212,7 +212,7 @@ def _pictures(model: Fitted, record: Record | None, sample: Block) -> Iterator[P
             "A bend suggests a missing term; a funnel, robust errors or a log.",
             plot,
         )
-        if plain := [f for f, factor in enumerate(model.design.factors) if factor.scale is None]:
+        if plain := [f for f, factor in enumerate(model.design.factors) if factor.multiplier is None]:
             f = max(plain, key=lambda f: model.importance.get(model.design.factors[f].name, 0))
             bars = partial(_by_category, sample.codes[:, f], sample.labels.lists[f], residuals)
             caption = f"The commonest levels, with their counts among {rows}. The line is the overall RMSE."

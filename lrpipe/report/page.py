@@ -3,14 +3,13 @@
 import functools
 
 import jinja2
-from msgspec.structs import asdict
 
+from lrpipe.errors import printable
+from lrpipe.linalg.block import Block
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import Record
-from lrpipe.numerics.block import Block
+from lrpipe.options.groups import flag
 from lrpipe.report import facts
-from lrpipe.runtime.errors import printable
-from lrpipe.runtime.settings import Settings, flag
 
 TABLE_TERMS = 60
 LISTED = 20
@@ -66,10 +65,6 @@ def render_report(model: Fitted, record: Record | None, sample: Block) -> str:
             checks=model.checks[:LISTED],
             pictures=pictures(model, record, sample),
             importance=rises,
-            settings={
-                flag(name): value
-                for name, value in asdict(model.settings).items()
-                if value != getattr(Settings(), name)
-            },
+            settings={flag(name): value for name, value in model.settings.options().items()},
         )
     )

@@ -6,13 +6,13 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from lrpipe.compute import storage
+from lrpipe.errors import counted, printable
 from lrpipe.model.fitted import Fitted
 from lrpipe.report import facts
-from lrpipe.runtime import paths
-from lrpipe.runtime.errors import counted, printable
 
 if TYPE_CHECKING:
-    from lrpipe.stages.publish import Outcome
+    from lrpipe.workspace.publish import Outcome
 
 NAME_WIDTH = 36
 LEAST_TERMS = 6
@@ -61,7 +61,7 @@ def model_summary(model: Fitted, before: Sequence[str] = (), after: Sequence[str
 
 
 def outcome_summary(outcome: "Outcome") -> str:
-    record, place = outcome.record, shlex.quote(printable(paths.shown(outcome.workspace)))
+    record, place = outcome.record, shlex.quote(printable(storage.shown(outcome.workspace)))
     quarantined = [f"Quarantined {name}: {reason}" for name, reason in list(outcome.quarantined.items())[:3]]
     if len(outcome.quarantined) > 3:
         quarantined.append(f"And {len(outcome.quarantined) - 3:,} more: see lrpipe status {place}")
@@ -74,7 +74,7 @@ def outcome_summary(outcome: "Outcome") -> str:
         step = f"Next: fix the file and retrain, or if it is right: lrpipe accept {place} {name}"
     else:
         step = f"Next: lrpipe predict {place} NEW.csv --out predictions.csv"
-    ending = [step, f"Report: {printable(paths.shown(outcome.report))}"]
+    ending = [step, f"Report: {printable(storage.shown(outcome.report))}"]
     if outcome.status == "unchanged":
         return "\n".join([*_wrapped([f"Nothing new to learn. Version {outcome.live} is live.", *quarantined]), *ending])
     opening = [
@@ -91,8 +91,8 @@ def status_summary(status: dict[str, Any], most: int = 15) -> str:
     """The latest drops and versions, and every drop that is not accepted."""
     drops, versions = status["drops"], status["versions"]
     shown = [drop for i, drop in enumerate(drops) if drop["state"] != "accepted" or i >= len(drops) - most]
-    data = ", ".join(map(paths.shown, status["data"]))
-    lines = [printable(f"{paths.shown(status['workspace'])} learns from {data}"), ""]
+    data = ", ".join(map(storage.shown, status["data"]))
+    lines = [printable(f"{storage.shown(status['workspace'])} learns from {data}"), ""]
     cells = [[d["name"], d["state"], f"{d['rows'] or 0:,}", facts.number(d["arrival_rmse"])] for d in shown]
     lines += table([["Drop", "State", "Rows", "RMSE on arrival"], *cells], 2)
     if hidden := len(drops) - len(shown):
@@ -104,5 +104,5 @@ def status_summary(status: dict[str, Any], most: int = 15) -> str:
     ]
     lines += ["", *table([["Version", "State", "Created", "Rows", "Held-out RMSE"], *cells], 3)]
     if status["report"]:
-        lines.append(f"Report: {printable(paths.shown(status['report']))}")
+        lines.append(f"Report: {printable(storage.shown(status['report']))}")
     return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Where and within what limits work runs: the Dask engine, the memory plan, storage and progress."""

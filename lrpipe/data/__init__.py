@@ -1,0 +1,1 @@
+"""Data sets, the passes over them, and their rows in Zarr."""

@@ -1,0 +1,113 @@
+"""From the parts of files to stored drops."""
+
+import contextlib
+import functools
+import heapq
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lrpipe import limits
+from lrpipe.compute import progress, storage
+from lrpipe.compute.engine import Engine, Serial
+from lrpipe.compute.memory import check_disk
+from lrpipe.data.chunks import CHUNK_BYTES
+from lrpipe.data.drop import Contents, StoredDrop
+from lrpipe.data.magnitudes import Profile
+from lrpipe.data.reducers import merge_groups, summarise_blocks
+from lrpipe.data.shuffle import RUN_BYTES, Run, deal_piles, first_pass, second_pass
+from lrpipe.design.encoder import Tally
+from lrpipe.errors import InputError
+from lrpipe.kernels.sampling import GROUPS
+from lrpipe.linalg.block import Block, Layout
+from lrpipe.linalg.labels import Labels
+from lrpipe.linalg.part import task_bytes_of
+from lrpipe.readers.parts import EncodedPart
+
+OWN_TASK_BYTES = 200 << 20  # a smaller drop is stored by one task
+
+Stored = tuple[Contents, Tally]
+
+
+def stored_bytes(layout: Layout, parts: Sequence[EncodedPart]) -> int:
+    """An estimate, in float64 unless the file is known to hold float32."""
+    return sum(part.rows * layout.row_bytes(4 if part.single else 8) for part in parts)
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """The job of storing one drop at `url`."""
+
+    name: str
+    url: str
+    scratch: str
+    layout: Layout
+    parts: Sequence[EncodedPart]
+    limit: int
+    profiled: Sequence[str] = ()  # the columns whose magnitudes to keep
+    durable: bool = True
+
+    @property
+    def size(self) -> int:
+        return stored_bytes(self.layout, self.parts)
+
+    @property
+    def task_bytes(self) -> int:
+        return task_bytes_of(self.parts) + min(2 * RUN_BYTES, 2 * self.size)
+
+    def run(self, engine: Engine) -> Stored | InputError:
+        try:
+            return self._store(engine)
+        except InputError as error:
+            storage.remove(self.url)
+            return error.with_traceback(None)
+        finally:
+            storage.remove(self.scratch)
+
+    def _store(self, engine: Engine) -> Stored:
+        layout, room = self.layout, engine.room(self.task_bytes) // max(len(self.parts), 1)
+        each = functools.partial(first_pass, list(self.profiled), self.scratch, room)
+        passed = engine.map(each, self.parts, self.task_bytes)
+        runs = [run for found, _, _ in passed for run in found]
+        tally = Tally.sum(each for _, each, _ in passed)
+        contents = self._contents(runs, tally)
+        drop = StoredDrop(self.url, self.name, layout, contents, self.durable)
+        labels = Labels.union([run.labels for run in runs] or [Block.empty(layout).labels])
+        moments = [summarise_blocks(layout, self.limit, [])] * GROUPS
+        if runs:
+            salt = self.parts[0].salt
+            write = functools.partial(second_pass, drop, runs, labels, salt, self.limit)
+            merge = functools.partial(merge_groups, self.limit)
+            piles = deal_piles(runs, contents, salt)
+            with storage.flushing(self.url) if self.durable and len(piles) > 1 else contextlib.nullcontext():
+                moments = engine.reduce(write, piles, merge, self.task_bytes)
+        drop.seal(labels, moments, Profile.magnitudes([profile for _, _, profile in passed]))
+        return contents, tally
+
+    def _contents(self, runs: Sequence[Run], tally: Tally) -> Contents:
+        groups = sum((run.groups for run in runs), np.zeros(GROUPS, int))
+        if (rows := int(groups.sum())) > limits.FILE_ROWS:
+            raise InputError(f"{self.name} has over {limits.FILE_ROWS:,} rows, the limit for one file. Split it.")
+        dtype = max((run.dtype for run in runs), default="float32")
+        chunks = math.ceil(rows * self.layout.row_bytes(np.dtype(dtype).itemsize) / CHUNK_BYTES)
+        chunk_rows = math.ceil(rows / chunks) if rows else 1
+        return Contents(groups.tolist(), dtype, chunk_rows, dict(tally.dropped), dict(tally.missing))
+
+
+def store_drops(jobs: Sequence[Shuffle], folder: str, engine: Engine) -> list[Stored | InputError]:
+    """Drops are stored side by side, unless one is large and has parts for every thread. The bytes are the same."""
+    task_bytes = max((job.task_bytes for job in jobs), default=1)
+    threads = min(engine.in_flight(task_bytes), len(jobs))
+    beside = {i: job for i, job in enumerate(jobs) if job.size <= OWN_TASK_BYTES or len(job.parts) < threads}
+    sizes = [job.size for job in jobs]
+    scratch = max([*sizes, sum(heapq.nlargest(threads, (sizes[i] for i in beside)))])
+    check_disk(sum(sizes) + scratch, folder)
+    done = {}
+    with progress.activity("Ingest and shuffle", sum(part.rows for job in jobs for part in job.parts)):
+        if len(beside) > 1:
+            run = operator.methodcaller("run", Serial(max(RUN_BYTES, engine.room(task_bytes) // threads)))
+            done = dict(zip(beside, engine.map(run, list(beside.values()), task_bytes)))
+        return [done.get(i) or job.run(engine) for i, job in enumerate(jobs)]

@@ -1,0 +1,1 @@
+"""What to fit: expressions, formulas and terms, and the encoding of rows for them."""

@@ -1,0 +1,124 @@
+"""The design: which expressions make a model's numbers and factors. The first run fixes it."""
+
+import functools
+from collections.abc import Iterable
+from typing import Literal
+
+import msgspec
+
+from lrpipe.design.batch import Need
+from lrpipe.design.expression import Expr
+from lrpipe.design.notation import FALSE_WORDS, TRUE_WORDS, Notation
+from lrpipe.linalg.block import Layout
+
+JOINER = "\x1f"  # between the levels in the label of an interaction
+ABSENT = "missing"  # the last part of a label, for rows that lack the number that multiplies it
+
+
+class Variable(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    expr: Expr
+    position: int = 0  # of a numeric term among all terms
+    categorical: bool = False
+    reduced: bool = False  # an unpenalised fit leaves out this variable's first level
+    baseline: str | None = None  # the level that comes first
+    order: tuple[str, ...] = ()  # the levels that come next; any others follow in sorted order
+    listed: bool = False  # whether the user gave `order` as all the levels that there are
+    truths: tuple[str, str] | None = None  # of a yes/no category, the labels of every word for false and for true
+
+    def spelled(self, label: str) -> str:
+        if self.truths and label.lower() in (*FALSE_WORDS, *TRUE_WORDS):
+            return self.truths[label.lower() in TRUE_WORDS]
+        return label
+
+
+class FactorTerm(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A term with a coefficient per level: a category, or an interaction that holds one.
+
+    A label joins the levels of the categorical variables. If there are numeric variables too, their
+    product multiplies the level, and rows that lack it get levels of their own, marked by a last part.
+    """
+
+    variables: tuple[Variable, ...]
+    position: int
+
+    @property
+    def name(self) -> str:
+        return ":".join(variable.name for variable in self.variables)
+
+    @property
+    def categories(self) -> list[Variable]:
+        return [variable for variable in self.variables if variable.categorical]
+
+    @property
+    def multiplier(self) -> Expr | None:
+        numeric = [variable.expr for variable in self.variables if not variable.categorical]
+        return product(numeric) if numeric else None
+
+
+def product(factors: list[Expr]) -> Expr:
+    return functools.reduce(lambda a, b: Expr("*", (a, b)), factors)
+
+
+class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
+    target: Variable
+    numeric: tuple[Variable, ...] = msgspec.field(default=(), name="numbers")  # the terms that are one column each
+    factors: tuple[FactorTerm, ...] = ()
+    intercept: bool = True
+    missing: Literal["impute", "drop", "error"] = "impute"
+    where: Variable | None = None
+    weights: Variable | None = None
+    cluster: Variable | None = None
+    split_by: Variable | None = None
+    left_out: dict[str, str] = {}  # columns that the defaults passed over, and why
+    code_like: tuple[str, ...] = ()  # numeric features that look like codes or identifiers
+    remarks: tuple[str, ...] = ()  # what planning noticed about the columns and the options
+    notation: Notation = Notation()
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        scaled = tuple(factor.multiplier is not None for factor in self.factors)
+        return Layout.of(len(self.numeric), scaled, self.weights is not None, self.cluster is not None)
+
+    @property
+    def features(self) -> list[Variable]:
+        return [*self.numeric, *(variable for factor in self.factors for variable in factor.variables)]
+
+    @property
+    def variables(self) -> list[Variable]:
+        others = (self.where, self.weights, self.cluster, self.split_by)
+        return [self.target, *self.features, *filter(None, others)]
+
+    @functools.cached_property
+    def computed(self) -> int:
+        """How many columns encoding makes, as opposed to passing them on."""
+        return sum(v.expr.column is None for v in self.variables) + sum(len(f.variables) > 1 for f in self.factors)
+
+    @property
+    def has_interactions(self) -> bool:
+        """Whether a category is crossed with anything."""
+        return any(len(factor.variables) > 1 for factor in self.factors)
+
+    @property
+    def reads_clock(self) -> bool:
+        """Whether the time zone matters to it."""
+        return any(kind == "clock" for _, kind in needs_of(self.variables))
+
+    def without(self, *roles: str) -> "Design":
+        return msgspec.structs.replace(self, **dict.fromkeys(roles))
+
+    def for_prediction(self) -> "Design":
+        return self.without("where", "weights", "cluster", "split_by")
+
+    @property
+    def transformed(self) -> bool:
+        """Whether the target is a function of a column, as in log(price), so that its scale differs."""
+        return self.target.expr.column is None and self.target.name.endswith(")")
+
+
+def needs_of(variables: Iterable[Variable]) -> tuple[Need, ...]:
+    return tuple(dict.fromkeys(need for variable in variables for need in variable.expr.needs()))
+
+
+def columns_of(variables: Iterable[Variable]) -> list[str]:
+    return [name for name, _ in needs_of(variables)]

@@ -1,0 +1,188 @@
+"""The one encoder, from typed batches to blocks, for training and prediction alike."""
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from lrpipe import limits
+from lrpipe.arrays import Array
+from lrpipe.design.batch import MISSING, BadRow, Batch, Levels
+from lrpipe.design.design import ABSENT, JOINER, Design, FactorTerm, Variable
+from lrpipe.design.expression import evaluate
+from lrpipe.errors import InputError, quoted
+from lrpipe.kernels.panels import panels_of
+from lrpipe.linalg.block import Block
+from lrpipe.linalg.labels import Labels, factorise
+
+FILTERED, NO_TARGET, INCOMPLETE = "a false --where", "no target", "a missing feature"
+BAD, NO_WEIGHT, NO_CLUSTER = "a parse error", "no weight", "no cluster"
+
+
+@dataclass
+class Tally:
+    """What became of the rows that were read."""
+
+    dropped: Counter[str] = field(default_factory=Counter)  # by reason
+    missing: Counter[str] = field(default_factory=Counter)  # missing or undefined values, by variable
+    bad_rows: list[BadRow] = field(default_factory=list)
+    unseen: int = 0  # rows with a level that the model in use has not seen
+    imputed_rows: int = 0  # used though a feature is missing
+    levels: dict[str, set[str]] = field(default_factory=dict)  # some labels of the columns whose type is a guess
+
+    @classmethod
+    def sum(cls, many: Iterable["Tally"]) -> "Tally":
+        total = cls()
+        for each in many:
+            total.dropped.update(each.dropped)
+            total.missing.update(each.missing)
+            total.unseen += each.unseen
+            total.imputed_rows += each.imputed_rows
+            total.keep_bad(each.bad_rows)
+            for column, labels in each.levels.items():
+                total.keep_levels(column, labels)
+        return total
+
+    def keep_levels(self, column: str, labels: Iterable[str]) -> None:
+        known = self.levels.setdefault(column, set())
+        if len(known) <= limits.DEFAULT_LEVELS:
+            known.update(labels)
+
+    def keep_bad(self, rows: Iterable[BadRow]) -> None:
+        self.bad_rows += list(rows)[: limits.BAD_ROWS_WRITTEN - len(self.bad_rows)]
+
+
+class Encoder:
+    """Encodes one batch. `block` has every row; `usable` says which ones a fit or a prediction may use."""
+
+    def __init__(self, design: Design, batch: Batch, labelled: bool = True) -> None:
+        self._design, self._batch = design, batch
+        variables = design.variables if labelled else design.features
+        self._computed = evaluate(list({v.expr: 0 for v in variables if v.expr.column is None}), batch)
+        self._gaps: dict[str, Array] = {}  # by feature, where it is missing
+
+        target = self._number(design.target) if labelled else np.zeros(batch.rows, np.float32)
+        columns = [*map(self._number, design.numeric), target]
+        self._named = [*design.numeric, design.target]
+        if design.weights:
+            columns.append(self._number(design.weights))
+            self._named.append(design.weights)
+        levels = [self._factor(factor, columns) for factor in design.factors]
+        if design.cluster:
+            levels.append(self.levels(design.cluster))
+
+        codes = np.empty((batch.rows, len(levels)), np.int32)
+        for j, each in enumerate(levels):
+            codes[:, j] = each.codes
+        self.block = Block(design.layout, panels_of(columns), codes, Labels([each.labels for each in levels]))
+        for j in np.flatnonzero(self.block.extremes[2, : len(design.numeric)]).tolist():
+            self._gaps[design.numeric[j].name] = np.isnan(columns[j])
+
+    def _number(self, variable: Variable) -> Array:
+        column = variable.expr.column
+        return self._computed[variable.expr].to_numpy() if column is None else self._batch.numbers[column]
+
+    def levels(self, variable: Variable) -> Levels:
+        column = variable.expr.column
+        if variable.expr.op == "clock":
+            levels = _computed_levels(self._batch.series(str(column), "clock"))
+        else:
+            levels = _computed_levels(self._computed[variable.expr]) if column is None else self._batch.texts[column]
+        return levels.with_truths(*variable.truths) if variable.truths else levels
+
+    def _factor(self, factor: FactorTerm, columns: list[Array]) -> Levels:
+        parts = [self.levels(variable) for variable in factor.categories]
+        for variable, part in zip(factor.categories, parts):
+            if (missing := part.missing()) is not None:
+                self._gaps[variable.name] = missing
+        if numeric := [variable for variable in factor.variables if not variable.categorical]:
+            scale = functools.reduce(operator.mul, [self._number(v).astype(np.float64) for v in numeric])
+            absent = self._gaps[":".join(v.name for v in numeric)] = np.isnan(scale)
+            columns.append(np.where(absent, 1.0, scale))
+            self._named.append(Variable(factor.name, numeric[0].expr))
+            parts.append(Levels(absent.astype(np.int32), pl.Series(["", ABSENT])))
+        return functools.reduce(_cross, parts)
+
+    def usable(self, tally: Tally) -> Array | None:
+        """The positions of the rows to use, or None for all. The others are counted by their first reason."""
+        keep = np.ones(self._batch.rows, bool)
+        tally.keep_bad(self._batch.bad.values())
+        for reason, lacking in self._reasons():
+            if count := int(np.count_nonzero(keep & lacking)):
+                tally.dropped[reason] += count
+                keep &= ~lacking
+        self._check_values(keep)
+        gaps = {name: found for name, gap in self._gaps.items() if (found := gap & keep).any()}
+        tally.missing.update({name: int(np.count_nonzero(gap)) for name, gap in gaps.items()})
+        if gaps and self._design.missing == "error":
+            name, gap = next(iter(gaps.items()))
+            raise InputError(
+                f"{self._batch.place(int(gap.argmax()))}, column {quoted(name)}: the value is missing. "
+                "Fill it in, or pass --missing impute or --missing drop."
+            )
+        if gaps:
+            incomplete = functools.reduce(operator.or_, gaps.values())
+            if self._design.missing == "drop":
+                tally.dropped[INCOMPLETE] += int(np.count_nonzero(incomplete))
+                keep &= ~incomplete
+            else:
+                tally.imputed_rows += int(np.count_nonzero(incomplete))
+        return None if keep.all() else np.flatnonzero(keep)
+
+    def filtered(self) -> Array:
+        """Which rows the design's filter leaves out."""
+        where = self._design.where
+        return np.equal(np.nan_to_num(self._number(where)), 0) if where else np.zeros(self._batch.rows, bool)
+
+    def _reasons(self) -> Iterable[tuple[str, Array]]:
+        design, block = self._design, self.block
+        if self._batch.bad:
+            yield BAD, np.isin(np.arange(len(block)), list(self._batch.bad))
+        if design.where:
+            yield FILTERED, self.filtered()
+        if block.extremes[2, len(design.numeric)]:
+            yield NO_TARGET, np.isnan(block.target)
+        if design.weights:
+            yield NO_WEIGHT, np.nan_to_num(block.column(block.layout.weight)) == 0
+        if design.cluster and (missing := self.levels(design.cluster).missing()) is not None:
+            yield NO_CLUSTER, missing
+
+    def _check_values(self, keep: Array) -> None:
+        if found := self.block.first_out_of_range(keep):
+            row, j = found
+            value = float(self.block.column(j)[row])
+            problem = f"is beyond ±{limits.MAGNITUDE:g}" if abs(value) > limits.MAGNITUDE else "is a negative weight"
+            remedy = (
+                f"pass --na-values={value:g}" if np.isinf(value) else "in training leave such rows out with --where"
+            )
+            place = f"{self._batch.place(row)}, column {quoted(self._named[j].name)}"
+            raise InputError(f"{place}: {value:g} {problem}. Fix it, or {remedy}.")
+
+
+def unseen_levels(block: Block, known: Labels) -> Array:
+    """(rows, factors): where a row has a label that is not `known`. A missing value is imputed, not unseen."""
+    unseen = np.zeros((len(block), len(known.lists)), bool)
+    for f, found in enumerate(block.labels.maps_to(known)):
+        if (found < 0).any():
+            new = (found < 0) & ~block.labels.lists[f].str.contains(MISSING, literal=True).to_numpy()
+            unseen[:, f] = new[block.codes[:, f]]
+    return unseen
+
+
+def _computed_levels(values: pl.Series) -> Levels:
+    codes, distinct = factorise(values)
+    if distinct.dtype == pl.Datetime:
+        distinct = distinct.dt.to_string("%Y-%m-%d %H:%M:%S%.f").str.strip_suffix(" 00:00:00")
+    elif distinct.dtype.is_float():
+        distinct = distinct.set((distinct == 0).fill_null(False), 0.0)  # -0.0 is no level of its own
+    return Levels.tidy(codes, distinct)
+
+
+def _cross(a: Levels, b: Levels) -> Levels:
+    codes, pairs = factorise(pl.Series(a.codes.astype(np.int64) * len(b.labels) + b.codes))
+    left, right = np.divmod(pairs.to_numpy(), len(b.labels))
+    return Levels(codes, a.labels.gather(left) + JOINER + b.labels.gather(right))

@@ -1,0 +1,136 @@
+"""From the user's options and what is known of the columns to a design."""
+
+import re
+from collections.abc import Mapping
+
+from lrpipe.design.contrasts import choose_contrasts
+from lrpipe.design.design import Design, FactorTerm, Variable, columns_of, product
+from lrpipe.design.formula import Formula, Term, has_dot, parse_formula
+from lrpipe.design.language import Parser, derive
+from lrpipe.design.scope import Column, Scope, as_number, type_of
+from lrpipe.design.variables import Variables, category
+from lrpipe.errors import InputError, quoted
+from lrpipe.options.groups import Columns
+
+_NAMES = re.compile(r"""`([^`]+)`|\bQ\(\s*(?:'([^']*)'|"([^"]*)")|'[^']*'|"[^"]*"|(\b[^\W\d][\w.]*+)(\s*\()?""")
+
+
+def _names_in(text: str) -> list[str]:
+    """The words of an expression or formula that may be columns."""
+    names = []
+    for *in_quotes, word, called in _NAMES.findall(text):
+        names += [*in_quotes, word.rpartition(".")[0] if called else word]  # x.isna() names x
+    return list(filter(None, names))
+
+
+def named_columns(roles: Columns) -> list[str]:
+    """Words that the options may mean as columns."""
+    texts = [roles.formula or "", roles.where or "", *(text.partition("=")[2] for text in roles.derive)]
+    special = filter(None, [roles.target, roles.weights, roles.cluster, roles.split_by])
+    return [*special, *roles.features, *roles.categorical, *(name for text in texts for name in _names_in(text))]
+
+
+def takes_all_columns(roles: Columns) -> bool:
+    """Whether every suitable column is a feature without being named."""
+    return has_dot(roles.formula) if roles.formula else not roles.features
+
+
+def plan_design(roles: Columns, columns: Mapping[str, Column], source: str) -> Design:
+    scope = Scope(columns, source)
+    for definition in roles.derive:
+        derive(scope, definition)
+    special = {name: _role(scope, roles, name) for name in ("weights", "cluster", "split_by")}
+    categorical = {scope.resolve(name) for name in roles.categorical}
+    taken = {scope.resolve(name) for name in roles.exclude}
+    taken |= {scope.resolve(role.name) for role in special.values() if role} - categorical
+    left_out = {
+        name: column.unsuitable or column.doubt
+        for name, column in columns.items()
+        if (column.unsuitable or column.doubt) and name not in categorical | taken and scope[name].column == name
+    }
+    others = [name for name in scope.columns if name not in taken and name not in left_out]
+
+    variables = Variables(scope, categorical)
+    formula = _formula(roles, variables, others)
+    intercept = formula.intercept and roles.intercept
+    if not formula.terms and not intercept:
+        raise InputError("The model has no terms. Name some features, or keep the intercept.")
+    features = list(dict.fromkeys(variable for term in formula.terms for variable in term))
+    _refuse_idle_and_doubtful(roles, scope, features, categorical)
+    # Listed features are no formula: there, a yes/no column is 0 or 1 with or without an intercept.
+    booleans = [v for v in features if roles.formula and not v.categorical and type_of(v.expr) == "boolean"]
+    as_categories = {variable: category(variable.name, variable.expr, scope) for variable in booleans}
+    numbers, factors = _place(choose_contrasts(formula.terms, intercept, as_categories))
+    where = roles.where and Variable(roles.where, Parser(scope, roles.where, "--where").parse_condition())
+
+    used = columns_of([formula.target, *features])
+    left_out = {name: why for name, why in left_out.items() if name not in used}
+    if formula.target.expr.column is None:
+        sources = [name for name in columns_of([formula.target]) if name in others and name not in columns_of(features)]
+        left_out |= dict.fromkeys(sources, "part of the target")
+    remarks = [columns[v.expr.column].remark for v in features if v.expr.column and v.expr.column not in categorical]
+    return Design(
+        target=formula.target,
+        numeric=numbers,
+        factors=factors,
+        intercept=intercept,
+        missing=roles.missing,
+        where=where or None,
+        left_out=left_out if takes_all_columns(roles) else {},
+        code_like=tuple(v.name for v in numbers if v.expr.column and columns[v.expr.column].code_like),
+        remarks=tuple(dict.fromkeys(filter(None, [*scope.remarks, *remarks]))),
+        weights=special["weights"],
+        cluster=special["cluster"],
+        split_by=special["split_by"],
+    )
+
+
+def _role(scope: Scope, roles: Columns, option: str) -> Variable | None:
+    if (name := getattr(roles, option)) is None:
+        return None
+    if option == "weights":
+        return Variable(name, as_number(scope[name]))
+    return category(name, scope[name], scope)
+
+
+def _formula(roles: Columns, variables: Variables, others: list[str]) -> Formula:
+    if roles.formula:
+        if roles.exclude and not takes_all_columns(roles):
+            raise InputError("--exclude only narrows the `.` of a formula. Take the column out of the formula instead.")
+        return parse_formula(roles.formula, variables, others)
+    if roles.target is None:
+        raise InputError("Say which column to predict, with --target or --formula.")
+    scope = variables.scope
+    target = Variable(roles.target, as_number(scope[roles.target]))
+    column = scope.resolve(roles.target)
+    if column in map(scope.resolve, (*roles.features, *roles.categorical)):
+        raise InputError(f"{quoted(column)} is the target, so it cannot be a feature too.")
+    names = roles.features or [name for name in others if name not in variables.sources(target)]
+    excluded = {scope.resolve(name) for name in roles.exclude}
+    features = dict.fromkeys(variables.column(name) for name in names if scope.resolve(name) not in excluded)
+    return Formula(target, [(feature,) for feature in features], True)
+
+
+def _refuse_idle_and_doubtful(roles: Columns, scope: Scope, features: list[Variable], categorical: set[str]) -> None:
+    categories = [variable for variable in features if variable.categorical]
+    for name in roles.categorical:
+        if not set(columns_of(categories)) & dict(scope[name].needs()).keys():
+            raise InputError(f"--categorical names {quoted(name)}, which is not among the features. Add it there.")
+    for variable in categories:
+        named = scope.find(variable.name)  # None for C(x), which settles the doubt too
+        if named and named not in categorical and (doubt := scope.facts(variable.expr).doubt):
+            raise InputError(
+                f"Column {quoted(variable.name)} holds {doubt}. Leave only the numbers in its cells, "
+                f"or to give each value an effect of its own, pass --categorical {quoted(variable.name)}."
+            )
+
+
+def _place(terms: list[Term]) -> tuple[tuple[Variable, ...], tuple[FactorTerm, ...]]:
+    numbers, factors = [], []
+    for position, term in enumerate(terms):
+        if any(variable.categorical for variable in term):
+            factors.append(FactorTerm(term, position))
+        else:
+            name = ":".join(variable.name for variable in term)
+            numbers.append(Variable(name, product([variable.expr for variable in term]), position))
+    return tuple(numbers), tuple(factors)

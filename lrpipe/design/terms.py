@@ -1,0 +1,122 @@
+"""The terms of a fit: which columns of the moments get a coefficient, in what order, under what name."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from lrpipe.arrays import Array
+from lrpipe.design.batch import MISSING
+from lrpipe.design.design import JOINER, Design, FactorTerm, Variable
+from lrpipe.design.expression import COLUMN_OPS, CONSTANT_OPS, Expr
+from lrpipe.linalg.moments import Moments
+
+INTERCEPT = "Intercept"
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The terms that come from one feature or interaction."""
+
+    name: str
+    names: pl.Series
+    columns: Array  # in the basis of the moments
+    computed: bool = False  # a product or a function, which may be close to other terms by design
+    baseline: int = -1  # the column of a plain category's first level, where that has no term
+    baselines: dict[str, str] = field(default_factory=dict)  # the first level of each category that has no term for it
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    groups: list[Group]
+
+    def __len__(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def sizes(self) -> list[int]:
+        return [len(group.columns) for group in self.groups]
+
+    @property
+    def names(self) -> list[str]:
+        names = [name for group in self.groups for name in group.names.to_list()]
+        if len(set(names)) == len(names):
+            return names
+        # A column may be named like another term, "Intercept" for one.
+        repeats = pl.DataFrame({"name": names}).select(pl.int_range(pl.len()).over("name")).to_series()
+        return [f"{name} ({repeat + 1})" if repeat else name for name, repeat in zip(names, repeats)]
+
+    @property
+    def columns(self) -> Array:
+        return np.concatenate([group.columns for group in self.groups]).astype(np.int64)
+
+    @property
+    def computed(self) -> Array:
+        return np.repeat([group.computed for group in self.groups], self.sizes)
+
+
+def choose_terms(design: Design, moments: Moments, penalised: bool) -> Terms:
+    """Terms in formula order, and levels in the order that `_ranks` gives."""
+    basis = moments.basis
+    placed = {-1: Group(INTERCEPT, pl.Series([INTERCEPT]), np.array([0]))} if design.intercept else {}
+    for j, number in enumerate(design.numeric):
+        names, columns = [number.name], [1 + j]
+        if basis.indicators[j] >= 0 and moments.gram[0, basis.indicators[j]] > 0:
+            names.append(f"{number.name}[missing]")
+            columns.append(basis.indicators[j])
+        computed = number.expr.column is None and _is_nonlinear(number.expr.walk())
+        placed[number.position] = Group(number.name, pl.Series(names), np.array(columns), computed)
+    for f, factor in enumerate(design.factors):
+        levels = np.arange(basis.starts[f], basis.starts[f + 1])
+        seen = moments.tally[levels - basis.dense, 0] > 0
+        placed[factor.position] = _levels(factor, basis.labels.lists[f].filter(seen), levels[seen], penalised)
+    return Terms([placed[position] for position in sorted(placed)])
+
+
+def _is_nonlinear(nodes: Iterable[Expr]) -> bool:
+    linear = (*COLUMN_OPS, *CONSTANT_OPS, "+", "-", "elapsed", "epoch")
+    return any(node.op not in linear for node in nodes)
+
+
+def _ranks(variable: Variable, labels: pl.Series) -> Array:
+    """Each label's place: the chosen ones first, then in sorted order, as numbers if all are. Missing is last."""
+    chosen = list(dict.fromkeys([*filter(None, [variable.baseline]), *variable.order]))
+    places = labels.replace_strict(chosen, range(len(chosen)), default=len(chosen)) if chosen else 0
+    present = labels.replace(MISSING, None)
+    numeric = present.cast(pl.Float64, strict=False)
+    keys = numeric if numeric.null_count() == present.null_count() else present
+    frame = pl.DataFrame({"key": keys.fill_null(strategy="max"), "last": present.is_null(), "label": labels})
+    return (
+        frame.select(pl.struct(pl.lit(places).alias("chosen"), "last", "key", "label").rank("dense") - 1)
+        .to_series()
+        .to_numpy()
+    )
+
+
+def _levels(factor: FactorTerm, labels: pl.Series, columns: Array, penalised: bool) -> Group:
+    plain = len(factor.variables) == 1
+    split = None if plain else labels.str.split(JOINER)
+    parts = (labels if split is None else split.list.get(i) for i in range(len(factor.categories)))
+    keep, keys, pieces = np.ones(len(labels), bool), [], []
+    baselines = {}
+    for variable in factor.variables:
+        if not variable.categorical:
+            pieces.append(pl.lit(variable.name))
+            continue
+        part = next(parts)
+        keys.append(_ranks(variable, part))
+        reduced = variable.reduced and not penalised
+        if reduced and len(part):
+            keep &= keys[-1] > 0
+            baselines[variable.name] = part[int(keys[-1].argmin())]
+        pieces.append(pl.lit(variable.name + ("[T." if reduced else "[")) + part + "]")
+    names = pl.select(pl.concat_str(pieces, separator=":")).to_series()
+    if split is not None and factor.multiplier is not None:
+        absent = split.list.last() != ""
+        names = names + absent.replace_strict({True: "[missing]", False: ""}, return_dtype=pl.String)
+        keys.append(absent.to_numpy())
+    order = np.lexsort(keys)
+    order = order[keep[order]]
+    baseline = int(columns[~keep][0]) if plain and not keep.all() else -1
+    return Group(factor.name, names.gather(order), columns[order], factor.multiplier is not None, baseline, baselines)

@@ -1,0 +1,1 @@
+"""From a data set to a fitted model, and how good that is."""

@@ -1,0 +1,161 @@
+"""What a careful analyst would look at before trusting a fit. Healthy data gets no remark."""
+
+import shlex
+from collections import defaultdict
+
+import numpy as np
+
+from lrpipe.arrays import Array
+from lrpipe.design.design import Variable
+from lrpipe.errors import listed
+from lrpipe.fitting.problem import Problem, Solution
+from lrpipe.linalg.block import Block
+from lrpipe.linalg.factorisation import cholesky
+from lrpipe.linalg.labels import factorise
+from lrpipe.options.groups import Settings
+
+LEAST_ROWS = 200  # fewer cannot tell outliers from a long tail
+
+
+def review(
+    problem: Problem, solution: Solution, sample: Block | None, settings: Settings
+) -> tuple[dict[str, float], list[str]]:
+    """Each feature's importance, and one line for each finding."""
+    importance, leak = _importance(problem, solution, settings) if problem.moments.complete else ({}, [])
+    numbers = [*problem.design.numeric, problem.design.target]
+    findings = [*leak]
+    columns = _sorted_columns(sample, len(numbers)) if sample else []
+    findings += _missing_codes(numbers, columns, settings)
+    if sample is not None and len(sample) >= LEAST_ROWS:
+        findings += _dominated(problem, numbers, columns, len(sample), settings)
+        findings += _row_numbers(problem, numbers[:-1], sample, settings)
+    for name in problem.design.code_like:
+        option = shlex.quote(",".join([*settings.columns.categorical, name]))
+        findings.append(
+            f"{name} looks like a code, but is fitted as a quantity. "
+            f"Pass --categorical {option}, or {_leave_out(name, settings)}."
+        )
+    findings += _respelled(problem)
+    return importance, findings
+
+
+def _importance(problem: Problem, solution: Solution, settings: Settings) -> tuple[dict[str, float], list[str]]:
+    """How much the mean squared error of the least-squares fit rises without each feature."""
+    factor = solution.factorisation or cholesky(problem.gram)
+    beta = solution.linear.theta[problem.columns] if solution.factorisation else factor.solve(problem.right)
+    members: dict[str, list[int]] = defaultdict(list)
+    owners, kept = np.repeat(np.arange(len(problem.terms.groups)), problem.terms.sizes), factor.kept
+    for term in kept[problem.columns[kept] != 0]:
+        members[problem.terms.groups[owners[term]].name].append(term)
+    losses = {}
+    for name, terms in members.items():
+        # βᵀV⁻¹β for the feature's terms, with V = root·rootᵀ, by least squares to keep the digits.
+        root = factor.whitener[terms] * factor.norms[terms, None]
+        scaled = beta[terms] * factor.norms[terms]
+        whitened = np.linalg.lstsq(root, scaled)[0] if len(terms) > 1 else scaled / np.linalg.norm(root)
+        losses[name] = float(whitened @ whitened / problem.weight)
+    losses = dict(sorted(losses.items(), key=lambda item: -item[1]))
+    if len(losses) < 2 or not problem.design.intercept:
+        return losses, []
+
+    # A leak is largely made of the other features, and what it adds to them is the target itself.
+    name, loss = next(iter(losses.items()))
+    term = members[name][0]
+    left = problem.linear(beta).squared_error(problem.moments) / problem.weight
+    own_share = 1 / np.sum((factor.whitener[term] * factor.norms[term]) ** 2)
+    plain = problem.columns[term] < problem.basis.target and not problem.terms.computed.any()
+    if plain and loss > 19 * left and own_share < 0.8 and problem.moments.rows >= 10 * len(problem) + 100:
+        return losses, [
+            f"{name} explains {loss / (loss + left):.1%} of what the other features leave, so it may leak the "
+            f"target. If it is not known before {problem.design.target.name}, {_leave_out(name, settings)}."
+        ]
+    return losses, []
+
+
+def _leave_out(name: str, settings: Settings) -> str:
+    """Advice repeats what the option already holds, since a new value replaces the old."""
+    if settings.columns.formula:
+        return "take it out of the formula"
+    return f"pass --exclude {shlex.quote(','.join([*settings.columns.exclude, name]))}"
+
+
+def _respelled(problem: Problem) -> list[str]:
+    """Levels that differ only in case or in how an accent is encoded, where one is rare enough to be a slip."""
+    findings, basis = [], problem.basis
+    for f, (factor, labels) in enumerate(zip(problem.design.factors, basis.labels.lists)):
+        if len(factor.variables) == 1 and len(labels) <= 1000:
+            rows = problem.moments.tally[basis.starts[f] - basis.dense :][: len(labels), 0]
+            spelling = factorise(labels.str.normalize("NFC").str.to_lowercase())[0]
+            if len(slips := labels.filter((rows > 0) & (10 * rows < np.bincount(spelling, rows)[spelling]))):
+                which = f"repeat others in another case or encoding ({listed(slips, 3)})"
+                findings.append(f"{factor.name} has rare levels that {which}. Fix them.")
+    return findings
+
+
+def _written(name: str) -> str:
+    return name if name.isidentifier() or name.endswith(")") else f"`{name}`"
+
+
+def _sorted_columns(sample: Block, count: int) -> list[Array]:
+    """The values that each of the leading columns has, in order."""
+    columns = np.sort(sample.values[:, :count].T, axis=1)  # missing values sort last
+    return [column[: np.searchsorted(column, np.inf)].astype(np.float64) for column in columns]
+
+
+def _missing_codes(numbers: list[Variable], columns: list[Array], settings: Settings) -> list[str]:
+    """One whole number that many rows share, well beyond the rest of a column, as -999 is."""
+    findings = []
+    for variable, values in zip(numbers, columns):
+        for code in values[[0, -1]].tolist() if variable.expr.column and len(values) >= 20 else ():
+            rest = values[np.searchsorted(values, code, "right") :] if code == values[0] else values[values < code]
+            count = len(values) - len(rest)
+            if not code or code % 1 or count < max(3, len(values) / 500) or len(np.unique(rest)) < 5:
+                continue
+            gap = max(rest[0] - code, code - rest[-1])
+            spread = rest[-1 - len(rest) // 20] - rest[len(rest) // 20]
+            if gap > spread or (code < 0 <= rest[0] and code != -1) or (code == -1 and rest[0] >= 1):
+                option = shlex.quote(",".join([*settings.reading.na_values, f"{code:.0f}"]))
+                side = "below" if code < rest[0] else "above"
+                findings.append(
+                    f"{variable.name} is exactly {code:.0f} in {count / len(values):.1%} of the rows, far "
+                    f"{side} the rest. If that means missing, pass --na-values={option}."
+                )
+    return findings
+
+
+def _dominated(
+    problem: Problem, numbers: list[Variable], columns: list[Array], rows: int, settings: Settings
+) -> list[str]:
+    findings = []
+    for j, (variable, values) in enumerate(zip(numbers, columns)):
+        if len(values) < LEAST_ROWS or ":" in variable.name or not problem.spreads[1 + j]:
+            continue
+        low, high = values[[len(values) // 100, -1 - len(values) // 100]]
+        low, high = low - 3 * (high - low), high + 3 * (high - low)
+        bulk = values[np.searchsorted(values, low) : np.searchsorted(values, high, "right")]
+        share = 1 - bulk.var() * len(bulk) / rows / problem.spreads[1 + j] ** 2
+        below, above = problem.moments.low[j] < low, problem.moments.high[j] > high
+        if high > low and share > 0.9 and (below or above):
+            few = max(len(values) - len(bulk), 1) / len(values)
+            rule = (f"{low:.6g} < " if below else "") + _written(variable.name) + (f" < {high:.6g}" if above else "")
+            rule = f"({settings.columns.where}) and {rule}" if settings.columns.where else rule
+            effect = "dominate the fit" if variable is numbers[-1] else "flatten its slope"
+            findings.append(
+                f"{variable.name}: about {few:.2%} of the rows hold {min(share, 0.9999):.2%} of its variance and "
+                f"{effect}. Pass --where {shlex.quote(rule)}."
+            )
+    return findings
+
+
+def _row_numbers(problem: Problem, numbers: list[Variable], sample: Block, settings: Settings) -> list[str]:
+    """Whole numbers that are all different and span about as many values as there are rows."""
+    spans = (problem.moments.high - problem.moments.low + 1) / problem.moments.rows
+    return [
+        f"{variable.name} numbers the rows. If it is an identifier, {_leave_out(variable.name, settings)}."
+        for j, variable in enumerate(numbers)
+        if 1 <= spans[j] <= 1.5
+        and variable.expr.column
+        and variable.name not in problem.design.code_like
+        and (sample.values[:, j] % 1 == 0).all()
+        and len(np.unique(sample.values[:, j])) == len(sample)
+    ]

@@ -1,0 +1,152 @@
+"""Standard errors and the statistics of R's summary table. Conventions follow statsmodels."""
+
+import math
+
+import numpy as np
+
+from lrpipe.arrays import Array
+from lrpipe.data.reducers import Rows
+from lrpipe.errors import counted, listed
+from lrpipe.fitting.problem import Problem, Solution
+from lrpipe.fitting.sandwich import cluster_meat, robust_meat
+from lrpipe.model.fitted import Inference
+from lrpipe.options.groups import Settings
+
+VANISHED = 1e-6  # a sandwich error under this share of the classical one is rounding
+
+
+def has_constant(problem: Problem, solution: Solution) -> bool:
+    """Whether the terms span a constant, as an intercept or a full set of levels does."""
+    if problem.design.intercept or any(factor.multiplier is None for factor in problem.design.factors):
+        return True
+    if solution.factorisation is None or solution.alpha or len(solution.factorisation.norms) != len(problem):
+        return False
+    sums = problem.project(problem.moments.sums)
+    return bool(problem.weight - sums @ solution.factorisation.solve(sums) < 1e-12 * problem.weight and _flat(problem))
+
+
+def _flat(problem: Problem) -> bool:
+    """False if a column only looks constant because its offset dwarfs its spread."""
+    spreads = problem.spreads[problem.columns]
+    return not ((spreads > 0) & (spreads < 1e-5 * np.abs(problem.shifts[problem.columns]))).any()
+
+
+def total_squares(problem: Problem, solution: Solution) -> float:
+    if has_constant(problem, solution):
+        return float(problem.spreads[problem.basis.target] ** 2 * problem.weight)
+    return problem.moments.target_squares(0.0)
+
+
+def infer(
+    problem: Problem, solution: Solution, rows: Rows | None, settings: Settings, origin: Array
+) -> tuple[Inference, list[str]]:
+    """The inference, and a line for each doubt about its errors. `origin` lays the covariance out as the predictor."""
+    assert solution.factorisation is not None
+    count, rank, squares = problem.moments.rows, len(solution.factorisation.kept), solution.residual_squares
+    constant = has_constant(problem, solution)
+    df_model, df_residual = rank - constant, count - rank
+    variance = squares / df_residual if df_residual else math.nan
+    whitener, df_tests = solution.factorisation.whitener, df_residual
+    total = total_squares(problem, solution)
+    f_statistic = _ratio(total - squares, df_model * variance)
+    root = classical_root = whitener * math.sqrt(variance)
+    unknown = np.zeros(len(problem), bool)
+    checks: list[str] = []
+    if settings.columns.cluster or settings.solving.errors == "robust":
+        assert rows is not None
+        if settings.columns.cluster:
+            meat, clusters, spans = cluster_meat(problem, solution, rows)
+            meat, df_tests = meat * clusters / (clusters - 1) * (count - 1), clusters - 1
+            if squares > 0:
+                unknown, checks = _within_clusters(problem, spans)
+        else:
+            meat = robust_meat(problem, solution, rows) * count
+        values, vectors = np.linalg.eigh(meat)
+        root = whitener @ (vectors * np.sqrt(np.maximum(values, 0) / (df_residual or math.nan)))
+        if not problem.uneven:  # such weights make the classical errors no yardstick
+            unknown |= _errors(problem, root) < VANISHED * _errors(problem, classical_root)
+        unknown[solution.aliased] = False
+        testable = constant == problem.design.intercept and not unknown[problem.columns != 0].any()
+        f_statistic = _wald(problem, solution, root) if testable else None
+    if unknown.any():
+        checks.insert(0, _unknown_errors(problem, unknown, settings))
+
+    errors, lifted = _errors(problem, root), problem.lift(root)
+    errors[unknown] = errors[solution.aliased] = math.nan
+    deviance = None
+    if squares > 0:
+        deviance = count * (math.log(2 * math.pi * squares / count) + 1) - problem.moments.log_weights
+    unexplained = _ratio(variance * (count - constant), total)
+    inference = Inference(
+        kind="clustered" if settings.columns.cluster else settings.solving.errors,
+        std_errors=[None if math.isnan(error) else error for error in errors.tolist()],
+        df_model=df_model,
+        df_residual=df_residual,
+        df_tests=df_tests,
+        residual_sd=math.sqrt(variance) if df_residual else None,
+        adjusted_r2=None if unexplained is None else 1 - unexplained,
+        f_statistic=f_statistic,
+        aic=None if deviance is None else deviance + 2 * rank,
+        bic=None if deviance is None else deviance + math.log(count) * rank,
+        root=(lifted[origin] * (origin >= 0)[:, None]).astype("<f8").tobytes(),
+    )
+    return inference, checks
+
+
+def _errors(problem: Problem, root: Array) -> Array:
+    """Each term's standard error under the covariance root·rootᵀ, with the intercept taken at zero."""
+    errors: Array = np.linalg.norm(root, axis=1)
+    if problem.design.intercept:
+        lifted = problem.lift(root)
+        errors[0] = np.linalg.norm(lifted[0] - problem.shifts @ lifted)
+    return errors
+
+
+def _within_clusters(problem: Problem, spans: Array) -> tuple[Array, list[str]]:
+    """The terms that the clusters cannot give an error, and a line for each factor whose errors they understate.
+
+    The residuals of a level sum to zero. If it lies within one cluster, its own noise cancels from the scores.
+    """
+    basis, design = problem.basis, problem.design
+    unknown, checks = np.zeros(basis.size, bool), []
+    for f, factor in enumerate(design.factors):
+        columns = np.arange(basis.starts[f], basis.starts[f + 1])
+        columns = columns[problem.moments.tally[columns - basis.dense, 0] > 0]
+        confined = int(np.count_nonzero(spans[columns] <= 1))
+        if confined == len(columns):
+            unknown[columns] = True
+            # The baseline level's effect is the intercept, and its slope is that of the number alone.
+            unknown[0] |= factor.multiplier is None
+            unknown[[1 + j for j, number in enumerate(design.numeric) if number.expr == factor.multiplier]] = True
+        elif confined:
+            checks.append(
+                f"{factor.name} has {counted(confined, 'level')} found in only one cluster, so the standard errors "
+                "of contrasts with those are too small. Merge rare levels."
+            )
+    return unknown[problem.columns], checks
+
+
+def _unknown_errors(problem: Problem, unknown: Array, settings: Settings) -> str:
+    names = problem.terms.names
+    terms = listed((names[j] for j in np.flatnonzero(unknown)), 3)
+    if settings.columns.cluster:
+        return (
+            f"No standard error for {terms}: each rests on single clusters of {settings.columns.cluster}, which cannot "
+            "show its noise. To test these terms, pass --errors robust in place of --cluster."
+        )
+    return f"No robust standard error for {terms}: each rests on rows that are fitted exactly. Merge rare levels."
+
+
+def _ratio(above: float, below: float) -> float | None:
+    return float(above / below) if below > 0 else None
+
+
+def _wald(problem: Problem, solution: Solution, root: Array) -> float | None:
+    """F for all slopes being zero, under the covariance root·rootᵀ."""
+    slopes = np.setdiff1d(np.flatnonzero(problem.columns != 0), solution.aliased)
+    norms = np.linalg.norm(root[slopes], axis=1)
+    if not len(slopes) or not (norms > 0).all():
+        return None
+    beta = solution.linear.theta[problem.columns[slopes]]
+    whitened, _, rank, _ = np.linalg.lstsq(root[slopes] / norms[:, None], beta / norms, rcond=1e-7)
+    return float(whitened @ whitened / rank) if rank == len(slopes) else None

@@ -1,0 +1,174 @@
+"""A least-squares problem in term order, read off the moments."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lrpipe.arrays import Array
+from lrpipe.design.design import Design
+from lrpipe.design.terms import choose_terms
+from lrpipe.linalg.block import Block
+from lrpipe.linalg.factorisation import ALIASED, ALIASED_IF_COMPUTED, Factorisation
+from lrpipe.linalg.linear import Linear
+from lrpipe.linalg.moments import Moments
+from lrpipe.model.fitted import Descent, PenaltyPath
+from lrpipe.model.unseen import Fallback
+
+EPSILON = float(np.finfo(np.float64).eps)
+UNEVEN = 1e-4  # weights are uneven if one level's are on average under this share of another's
+
+
+class Problem:
+    """Each term's column is a column of the basis less its `centre`; so is the target.
+
+    With an intercept the centres are the means, which keeps large offsets out of every solver.
+    Without one they undo the basis's shifts. `beta` is a vector over terms, `theta` over the basis.
+    `precomputed` says that the numbers may be powers and products which the caller made in float64.
+    """
+
+    def __init__(self, design: Design, moments: Moments, penalised: bool, precomputed: bool = False) -> None:
+        self.precomputed = precomputed
+        self.design, self.moments, self.basis = design, moments, moments.basis
+        self.terms = choose_terms(design, moments, penalised)
+        self.columns = self.terms.columns
+        basis, self.weight = self.basis, moments.weight
+        self.shifts = np.zeros(basis.size)
+        self.shifts[1 : 1 + len(basis.shift)] = basis.shift
+        self.means = moments.sums / self.weight
+        squares = moments.squares / self.weight
+        variance = squares - self.means**2
+        noise = np.maximum(1e-13 * squares, (4 * EPSILON * self.shifts) ** 2)
+        self.spreads = np.sqrt(np.where(variance > noise, variance, 0))
+        for levels in self._plain_factors:
+            shares = self.means[levels]
+            if len(shares) and shares.max() > 1 - UNEVEN:  # 1 - share would cancel, so sum the other levels
+                others = np.delete(shares, shares.argmax()).sum()
+                self.spreads[levels.start + shares.argmax()] = np.sqrt(shares.max() * others)
+        self.centres = self.means.copy() if design.intercept else -self.shifts
+        self.centres[0] = 0
+        # Constant columns carry nothing beyond the intercept; without one, only zeros carry nothing.
+        live = self.spreads > 0 if design.intercept else (self.spreads > 0) | (self.means + self.shifts != 0)
+        self.live = live[self.columns] | (self.columns == 0)
+
+    def __len__(self) -> int:
+        return len(self.columns)
+
+    @property
+    def _plain_factors(self) -> list[slice]:
+        """The columns of each factor that no number multiplies."""
+        return [self.basis.levels(f) for f, scale in enumerate(self.basis.layout.multipliers) if scale < 0]
+
+    @functools.cached_property
+    def uneven(self) -> bool:
+        """Whether some levels weigh so little that the others only seem to determine a term."""
+        for levels in self._plain_factors:
+            rows, weights, _ = self.moments.tally[levels.start - self.basis.dense : levels.stop - self.basis.dense].T
+            means = weights[rows > 0] / rows[rows > 0]
+            if len(means) and means.min() < UNEVEN * means.max():
+                return True
+        return False
+
+    @functools.cached_property
+    def delicate(self) -> Array:
+        """For each term, whether it can come very close to earlier ones and still be distinct from them."""
+        basis, moments = self.basis, self.moments
+        numbers = slice(1, 1 + len(basis.shift))
+        mean = basis.shift + self.means[numbers]
+        # Only a number with two values, as a dummy has, reaches the greatest variance that its range allows.
+        with np.errstate(invalid="ignore"):
+            dummy = self.spreads[numbers] ** 2 >= (1 - 1e-9) * (mean - moments.low) * (moments.high - mean)
+        by_column = np.zeros(basis.size, bool)
+        by_column[numbers] = np.where(dummy, basis.layout.weight >= 0, self.precomputed)
+        by_column[basis.dense :] = self.uneven
+        delicate: Array = self.terms.computed | by_column[self.columns]
+        return delicate
+
+    @property
+    def alias_thresholds(self) -> Array:
+        """For each term, the share of its norm that earlier ones must leave for QR to keep it."""
+        spreads = self.spreads[self.columns]
+        # A number far from zero was rounded on the scale of its offset.
+        rounding = 4 * EPSILON * np.abs((self.shifts + self.centres)[self.columns]) / np.where(spreads, spreads, np.inf)
+        return np.where(self.delicate, np.clip(rounding, ALIASED_IF_COMPUTED, ALIASED), ALIASED)
+
+    def products(self, moments: Moments, columns: Array) -> Array:
+        """Weighted cross-products of these centred columns, over moments in the same basis."""
+        centre, sums = self.centres[columns], moments.gram[0, columns]
+        cross = np.multiply.outer(sums - moments.weight * centre / 2, centre)
+        products: Array = moments.gram[np.ix_(columns, columns)] - cross - cross.T
+        return products
+
+    def gram_of(self, terms: Array) -> Array:
+        live = self.live[terms]
+        gram: Array = self.products(self.moments, self.columns[terms]) * np.multiply.outer(live, live)
+        return gram
+
+    @functools.cached_property
+    def gram(self) -> Array:
+        return self.gram_of(np.arange(len(self)))
+
+    @functools.cached_property
+    def right(self) -> Array:
+        """The right-hand side of the normal equation."""
+        return -self.project(self.moments.gram @ self.theta(np.zeros(len(self))))
+
+    def lift(self, beta: Array) -> Array:
+        """The linear map from terms to the basis, for a vector or for each column of a matrix."""
+        theta = np.zeros((self.basis.size, *beta.shape[1:]))
+        theta[self.columns] = beta
+        theta[0] -= self.centres[self.columns] @ beta
+        return theta
+
+    def theta(self, beta: Array) -> Array:
+        theta = self.lift(beta)
+        theta[0] += self.centres[self.basis.target]
+        theta[self.basis.target] = -1
+        return theta
+
+    def beta(self, theta: Array) -> Array:
+        """The inverse of `theta`. An effect of a baseline level moves into the intercept."""
+        theta = theta.copy()
+        for group in self.terms.groups:
+            if group.baseline >= 0 and self.design.intercept:
+                theta[group.columns] -= theta[group.baseline]
+                theta[0] += theta[group.baseline]
+        beta: Array = theta[self.columns] * self.live
+        if self.design.intercept:
+            beta[0] += self.centres[self.columns] @ beta - self.centres[self.basis.target]
+        return beta
+
+    def project(self, sums: Array) -> Array:
+        """The transpose of `lift`: from sums over the basis to sums over terms."""
+        projected: Array = (sums[self.columns] - self.centres[self.columns] * sums[0]) * self.live
+        return projected
+
+    def linear(self, beta: Array) -> Linear:
+        linear = Linear.fitted(self.moments, self.theta(beta))
+        if not self.design.has_interactions:
+            return linear
+        return replace(linear, fallback=Fallback(self.design, linear, self.moments))
+
+    def expand(self, block: Block) -> Array:
+        """A few rows as the plain matrix [terms, target], weighted."""
+        columns = np.append(self.columns, self.basis.target)
+        matrix: Array = self.basis.expand(block)[:, columns] - self.centres[columns]
+        return matrix * np.sqrt(block.weights_or_ones())[:, None]
+
+    def penalty_scales(self, standardize: bool) -> Array:
+        """What each coefficient is multiplied by before it is penalised: 0 for the intercept."""
+        spreads = self.spreads[self.columns]
+        return np.where(self.columns == 0, 0.0, np.where(spreads > 0, spreads if standardize else 1.0, 1.0))
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    linear: Linear
+    residual_squares: float
+    aliased: Array  # positions of terms
+    factorisation: Factorisation | None = None  # of the terms' Gram matrix, perhaps with a ridge
+    correction: Array | None = None  # further digits of theta
+    by_qr: bool = False
+    alpha: float = 0.0
+    path: PenaltyPath | None = None
+    descent: Descent | None = None

@@ -1,0 +1,1 @@
+"""From a least-squares problem to its coefficients."""

@@ -1,0 +1,222 @@
+"""What the gradient solvers share: the cost, its gradient, a preconditioner, and the verdict at the end."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple, NoReturn, Protocol
+
+import numpy as np
+
+from lrpipe.arrays import Array
+from lrpipe.data.reducers import Rows, add_up
+from lrpipe.errors import InputError
+from lrpipe.fitting.problem import Problem, Solution
+from lrpipe.fitting.solvers.exact import needs_qr, qr_factor, read_root
+from lrpipe.fitting.solvers.monitor import Monitor
+from lrpipe.kernels import gradient as kernels
+from lrpipe.linalg.basis import Basis
+from lrpipe.linalg.block import Block
+from lrpipe.linalg.factorisation import ALIASED, cholesky
+from lrpipe.linalg.linear import Linear, row_arguments
+from lrpipe.model.fitted import Descent
+from lrpipe.options.groups import Settings
+
+State = dict[str, Array]
+
+
+class Tolerance(NamedTuple):
+    """Limits on the excess cost, as shares of the optimal cost."""
+
+    estimate: float  # where a solver aims
+    bound: float  # what must be proved for it to have converged
+
+
+class Verdict(NamedTuple):
+    converged: bool  # True only if that is proved
+    excess: float | None  # as a share of the optimal cost, where that is known
+
+
+class Checkpoint(Protocol):
+    def load(self) -> State | None: ...
+
+    def due(self) -> bool: ...
+
+    def save(self, state: State) -> None: ...
+
+
+def gradient_sums(basis: Basis, theta: Array, blocks: Iterator[Block]) -> tuple[Array, float]:
+    sums, squares = np.zeros(basis.size), 0.0
+    for block in blocks:
+        by_row = replace(block, panels=(block.by_row(),))
+        squares += kernels.gradient(*row_arguments(basis, by_row), basis.imputed, block.weights, theta, sums)
+    return sums, squares
+
+
+class Objective:
+    """Half the mean squared residual, plus the ridge penalty."""
+
+    def __init__(self, problem: Problem, rows: Rows, alpha: float, settings: Settings) -> None:
+        self.problem, self.rows, self.alpha, self.settings = problem, rows, alpha, settings
+        self.ridge = alpha * problem.penalty_scales(settings.penalty.standardize) ** 2
+        # Terms that the moments have all products of. The other levels are known only one factor at a time.
+        self.known = np.flatnonzero(problem.columns < len(problem.moments.gram))
+        self.factorisation = cholesky(self.hessian(self.known))
+        self.by_qr = not alpha and needs_qr(problem, self.factorisation, self.known)
+        if self.by_qr:
+            root = read_root(problem.moments, rows) / np.sqrt(problem.weight)  # the cost is a mean
+            self.factorisation = qr_factor(problem, root, self.known)
+        self.baseline = problem.moments.target_squares(0.0) / (2 * problem.weight)  # the cost at θ = 0
+        variance = problem.spreads[problem.basis.target] ** 2
+        self.floor = max(1e-10 * variance, 1e-28 * self.baseline, 1e-300)  # below this, a cost is rounding
+
+    def hessian(self, terms: Array) -> Array:
+        live = self.problem.live[terms]
+        hessian: Array = self.problem.gram_of(terms) / self.problem.weight + np.diag(self.ridge[terms] * live)
+        return hessian
+
+    def _sums(self, theta: Array) -> tuple[Array, float]:
+        sums, squares = self.rows.reduce(
+            "Gradient", functools.partial(gradient_sums, self.problem.basis, theta), add_up
+        )
+        return sums, squares
+
+    def _with_penalty(self, beta: Array, sums: Array, squares: float) -> tuple[float, Array]:
+        weight = self.problem.weight
+        cost = float(squares / weight + self.ridge @ beta**2) / 2
+        return cost, self.problem.project(sums) / weight + self.ridge * beta
+
+    def from_rows(self, beta: Array) -> tuple[float, Array]:
+        """The cost and its gradient, by one pass."""
+        return self._with_penalty(beta, *self._sums(self.problem.theta(beta)))
+
+    def at(self, beta: Array) -> tuple[float, Array]:
+        """The same, without a pass where the moments are complete and hold the digits."""
+        if self.by_qr or not self.problem.moments.complete:
+            return self.from_rows(beta)
+        theta = self.problem.theta(beta)
+        sums = self.problem.moments.gram @ theta
+        return self._with_penalty(beta, sums, max(0.0, float(theta @ sums)))
+
+    def curvature(self, direction: Array) -> Array:
+        """Hessian × direction, by one pass."""
+        return self._with_penalty(direction, *self._sums(self.problem.lift(direction)))[1]
+
+    @functools.cached_property
+    def _factor_blocks(self) -> list[tuple[slice, Array, Array]]:
+        """Within one factor the Hessian is diagonal less a rank-one term, which inverts in closed form."""
+        problem, blocks, start = self.problem, [], 0
+        squares = problem.moments.squares / problem.weight
+        for size in problem.terms.sizes:
+            terms, start = slice(start, start + size), start + size
+            columns = problem.columns[terms]
+            if size and columns[0] >= len(problem.moments.gram):
+                diagonal = squares[columns] + self.ridge[terms]
+                inverse = problem.live[terms] / np.where(diagonal > 0, diagonal, 1)
+                centre = problem.centres[columns]
+                blocks.append((terms, inverse, inverse * centre / np.sqrt(max(1 - inverse @ centre**2, 1e-10))))
+        return blocks
+
+    def precondition(self, gradient: Array) -> Array:
+        out = np.zeros(len(gradient))
+        out[self.known] = self.factorisation.solve(gradient[self.known])
+        for terms, inverse, update in self._factor_blocks:
+            out[terms] = inverse * gradient[terms] + update * (update @ gradient[terms])
+        return out
+
+    @functools.cached_property
+    def _least_curvature(self) -> float:
+        """A lower bound on the eigenvalues of the preconditioned Hessian, in directions that are not aliased.
+
+        With complete moments they are all 1. Otherwise, as in the exact solver, a combination of terms is
+        aliased if under `ALIASED` of its norm is left. A ridge gives a better bound: let ρ be the greatest ratio
+        of a level's mean square to its penalty, and F the factors. Then Cauchy-Schwarz gives
+        preconditioner ≤ (2 + (2F + 1)ρ) × Hessian.
+        """
+        problem = self.problem
+        if problem.moments.complete:
+            return 1.0
+        if not self.alpha:
+            return ALIASED**2
+        levels = problem.columns >= len(problem.moments.gram)
+        squares = problem.moments.squares[problem.columns[levels]] / problem.weight
+        with np.errstate(all="ignore"):
+            ratio = float(np.max(squares / self.ridge[levels], initial=0))
+        return max(ALIASED**2, 1 / (2 + (2 * len(problem.design.factors) + 1) * ratio))
+
+    def share(self, above: float, cost: float) -> float:
+        """By how much `cost` is above the optimum, as a share of that. No cost is below 0."""
+        above = min(above, cost)
+        return float(above / max(cost - above, self.floor))
+
+    def estimate(self, cost: float, gradient: Array) -> float:
+        """The excess cost if the preconditioner were the Hessian. Unless it is, this can be far too low."""
+        return self.share(float(gradient @ self.precondition(gradient)) / 2, cost)
+
+    def bound(self, cost: float, gradient: Array) -> float:
+        """What the excess cost cannot exceed."""
+        return self.share(float(gradient @ self.precondition(gradient)) / (2 * self._least_curvature), cost)
+
+    def reached(self, cost: float, gradient: Array, tolerance: Tolerance) -> bool:
+        above = float(gradient @ self.precondition(gradient)) / 2
+        close = self.share(above, cost) <= tolerance.estimate
+        return close and self.share(above / self._least_curvature, cost) <= tolerance.bound
+
+    def verdict(self, cost: float, gradient: Array, tolerance: Tolerance) -> Verdict:
+        """What the bound alone proves. The cost and the gradient must be true ones, not from a recurrence."""
+        bound = self.bound(cost, gradient)
+        return Verdict(bound <= tolerance.bound, bound if self.problem.moments.complete else None)
+
+    def check(self, cost: float, limit: float = 1e12) -> None:
+        if not cost <= limit * max(self.baseline, self.floor):
+            self.diverged(cost)
+
+    def diverged(self, cost: float) -> NoReturn:
+        option = "--decay" if self.settings.solving.decay else "--learning-rate"
+        remedy = f"Lower {option}, or leave it out" if self.settings.solving.textbook else "Use --solver exact or cg"
+        grown = f"rose from {self.baseline:.3g} to {cost:.3g}" if np.isfinite(cost) else "overflowed"
+        raise InputError(f"Training diverged: the cost {grown}, because the steps are too long. {remedy}.")
+
+    def finish(
+        self, beta: Array, cost: float, verdict: Verdict, epochs: int, monitor: Monitor, finishing_steps: int = 0
+    ) -> Solution:
+        self.check(cost, 1.5)
+        descent = Descent(epochs, *verdict, *monitor.points(), finishing_steps)
+        dead = np.flatnonzero(~self.problem.live)
+        # A given rate updates every column, so collinear ones share their effect and none is aliased.
+        collinear = dead if self.settings.solving.textbook else np.delete(self.known, self.factorisation.kept)
+        return Solution(
+            self.problem.linear(beta),
+            max(0.0, 2 * cost - float(self.ridge @ beta**2)) * self.problem.weight,
+            np.union1d(dead, collinear).astype(np.int64),
+            alpha=self.alpha,
+            descent=descent,
+        )
+
+    def start(self, earlier: Linear | None) -> Array:
+        """Coefficients to begin from: the textbook's zeros, a live model's, or the mean."""
+        problem = self.problem
+        if self.settings.solving.textbook:
+            zero = np.zeros(problem.basis.size)
+            zero[0] = -problem.basis.shift[-1]
+            return problem.beta(zero)
+        beta = np.zeros(len(problem))
+        if earlier is not None:
+            warm = problem.beta(earlier.on(problem.basis))
+            warm[np.delete(self.known, self.factorisation.kept)] = 0
+            beta = min(beta, warm, key=lambda candidate: self.at(candidate)[0])
+        return beta
+
+    def rates(self, updates: Array) -> Array:
+        """The given rate at each of these update counts."""
+        if self.settings.solving.decay:
+            return self.settings.solving.decay[0] / (updates + self.settings.solving.decay[1])
+        return np.full(len(updates), self.settings.solving.learning_rate)
+
+    @functools.cached_property
+    def textbook_units(self) -> tuple[Array, Array]:
+        """Per term, the mean that the textbook leaves in, and its scale: it standardises only numbers."""
+        problem = self.problem
+        numeric = (problem.columns > 0) & (problem.columns < problem.basis.target)
+        spreads = problem.spreads[problem.columns]
+        offsets = np.where(numeric, 0, problem.centres[problem.columns])
+        return offsets, problem.live / np.where(numeric & (spreads > 0), spreads, 1)

@@ -1,0 +1,173 @@
+"""Ridge, lasso and elastic net from the moments, with their path and its cross-validation."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lrpipe.arrays import Array
+from lrpipe.errors import InputError
+from lrpipe.fitting.problem import Problem, Solution
+from lrpipe.kernels.descent import coordinate_descent
+from lrpipe.linalg.factorisation import cholesky
+from lrpipe.linalg.moments import Moments, merge_moments
+from lrpipe.model.fitted import Descent, PenaltyPath
+from lrpipe.options.groups import Settings
+
+PATH_LENGTH = 100
+SHOWN_TERMS = 12
+SWEEP_TOLERANCES = (1e-10, 1e-14, 1e-18, *[1e-26] * 30)  # for each round of coordinate descent
+DUALITY_GAP = 1e-9  # proves an optimum, as a share of its cost
+
+
+class Optimum(NamedTuple):
+    beta: Array  # (terms,)
+    aliased: Array  # positions of terms
+    proved: bool
+
+
+class Quadratic:
+    """The cost as a function of the penalised coefficients, in the units in which they are penalised."""
+
+    def __init__(self, problem: Problem, settings: Settings) -> None:
+        scales = problem.penalty_scales(settings.penalty.standardize)
+        self.problem, self.l1_ratio = problem, settings.penalty.l1_ratio
+        self.free = np.flatnonzero((scales > 0) & problem.live)
+        self.scales = scales[self.free]
+        self.gram = problem.gram_of(self.free) / np.multiply.outer(self.scales, self.scales * problem.weight)
+        self.right = problem.right[self.free] / (self.scales * problem.weight)
+        self.variance = problem.moments.target_squares(problem.moments.target_mean) / problem.weight
+
+    def grid(self) -> Array:
+        """From a penalty that leaves nothing to one that hardly matters."""
+        if self.l1_ratio:
+            top = np.abs(self.right).max(initial=0) / self.l1_ratio or 1.0
+            return np.geomspace(top, top * 1e-5 * self.l1_ratio, PATH_LENGTH)
+        diagonal = self.gram.diagonal() if len(self.free) else np.ones(1)
+        return np.geomspace(1e3 * diagonal.max(), 1e-7 * diagonal.min(), PATH_LENGTH)
+
+    def path(self, alphas: Array) -> Array:
+        """A column of coefficients over all terms for each alpha."""
+        if self.l1_ratio:
+            current = np.zeros(len(self.free))
+            columns = np.array([self._descend(alpha, current, SWEEP_TOLERANCES[0]).copy() for alpha in alphas]).T
+        else:
+            values, vectors = np.linalg.eigh(self.gram)
+            columns = vectors @ ((vectors.T @ self.right)[:, None] / np.add.outer(np.maximum(values, 0), alphas))
+        betas = np.zeros((len(self.problem), len(alphas)))
+        betas[self.free] = columns / self.scales[:, None]
+        return betas
+
+    def solve(self, alpha: float, start: Array | None = None) -> Optimum:
+        aliased, proved = np.flatnonzero(~self.problem.live), True
+        if self.l1_ratio:
+            current = np.zeros(len(self.free)) if start is None else start[self.free] * self.scales
+            found, proved = self._solve_lasso(alpha, current)
+        else:
+            factor = cholesky(self.gram + alpha * np.eye(len(self.free)))
+            found = factor.solve(self.right)
+            aliased = np.union1d(aliased, np.delete(self.free, factor.kept))  # a penalty may be too slight to help
+        beta = np.zeros(len(self.problem))
+        beta[self.free] = found / self.scales
+        return Optimum(beta, aliased, proved)
+
+    def _penalties(self, alpha: float) -> tuple[float, float]:
+        return alpha * self.l1_ratio, alpha * (1 - self.l1_ratio)
+
+    def _descend(self, alpha: float, beta: Array, tolerance: float) -> Array:
+        """One round of coordinate descent, in place."""
+        coordinate_descent(self.gram, self.right, *self._penalties(alpha), beta, tolerance * self.variance)
+        return beta
+
+    def _solve_lasso(self, alpha: float, beta: Array) -> tuple[Array, bool]:
+        l1, l2 = self._penalties(alpha)
+        for tolerance in SWEEP_TOLERANCES:
+            self._descend(alpha, beta, tolerance)
+            if (exact := self._on_support(beta, l1, l2)) is not None:
+                return exact, True
+            if tolerance == SWEEP_TOLERANCES[-1] and self._gap_is_closed(beta, l1, l2):
+                return beta, True
+            if tolerance != SWEEP_TOLERANCES[0]:
+                self._shrink_support(beta, l1, l2)
+        return beta, self._gap_is_closed(beta, l1, l2)
+
+    def _shrink_support(self, beta: Array, l1: float, l2: float) -> None:
+        """Newton steps in place, each cut short where a coefficient reaches zero and leaves the support.
+
+        Coordinate descent takes for ever to move an effect between near-duplicates. This does it in one step.
+        """
+        while len(active := np.flatnonzero(beta)):
+            current = beta[active]
+            block = self.gram[np.ix_(active, active)] + l2 * np.eye(len(active))
+            downhill = self.right[active] - block @ current - l1 * np.sign(current)
+            step = cholesky(block + 1e-11 * np.diag(block.diagonal())).solve(downhill)  # damped, as it may be singular
+            with np.errstate(divide="ignore"):
+                reach = np.where(step * current < 0, -current / step, np.inf)
+            beta[active] += min(reach.min(), 1) * step
+            if reach.min() >= 1:
+                return
+            beta[active[reach.argmin()]] = 0
+
+    def _gap_is_closed(self, beta: Array, l1: float, l2: float) -> bool:
+        """Whether the duality gap proves `beta` optimal. The dual point is the residual, scaled to be feasible."""
+        problem = self.problem
+        pull = self.right - self.gram @ beta - l2 * beta
+        target = problem.products(problem.moments, np.array([problem.basis.target]))[0, 0] / problem.weight
+        squares = max(0.0, target - beta @ (self.right + pull))  # of the residuals, with the ridge's
+        scale = l1 / max(np.abs(pull).max(initial=0), l1)
+        penalty = l1 * np.abs(beta).sum()
+        gap = (1 - scale) ** 2 * squares / 2 + penalty - scale * (beta @ pull)
+        return bool(gap <= DUALITY_GAP * (squares / 2 + penalty) + 1e-14 * target)
+
+    def _on_support(self, beta: Array, l1: float, l2: float) -> Array | None:
+        """The exact optimum, if `beta` already has the right signs."""
+        active, exact = np.flatnonzero(beta), np.zeros(len(beta))
+        block = self.gram[np.ix_(active, active)] + l2 * np.eye(len(active))
+        exact[active] = cholesky(block).solve(self.right[active] - l1 * np.sign(beta[active]))
+        slack = np.abs(self.right - self.gram @ exact)[beta == 0]
+        return exact if (np.sign(exact) == np.sign(beta)).all() and (slack <= l1 * (1 + 1e-9)).all() else None
+
+
+def _fold_costs(problem: Problem, folds: Sequence[Moments], alphas: Array, settings: Settings) -> Array:
+    """Each fold's cost under the path fitted to the other folds."""
+    folds = [fold for fold in folds if fold.rows]
+    if len(folds) < 2:
+        raise InputError("--alpha auto needs rows in at least two folds. Give a number instead.")
+    costs = []
+    for k, fold in enumerate(folds):
+        rest = Problem(problem.design, merge_moments([*folds[:k], *folds[k + 1 :]], problem.basis.size), True)
+        thetas = np.array([rest.linear(beta).on(fold.basis) for beta in Quadratic(rest, settings).path(alphas).T])
+        costs.append(((thetas @ fold.gram) * thetas).sum(axis=1) / (2 * fold.weight))
+    return np.array(costs)
+
+
+def choose_penalty(problem: Problem, folds: Sequence[Moments], settings: Settings) -> tuple[float, PenaltyPath, Array]:
+    """Alpha, the whole path, and the coefficients on it that are nearest to alpha's."""
+    quadratic = Quadratic(problem, settings)
+    alphas = quadratic.grid()
+    betas = quadratic.path(alphas)
+    cv_cost = cv_spread = None
+    if settings.penalty.alpha == "auto":
+        costs = _fold_costs(problem, folds, alphas, settings)
+        cv_cost, cv_spread = costs.mean(axis=0).tolist(), costs.std(axis=0, ddof=1).tolist()
+        alpha = float(alphas[np.argmin(cv_cost)])
+    else:
+        alpha = settings.penalty.alpha
+    effects, names = betas * problem.spreads[problem.columns, None], problem.terms.names
+    leading = [j for j in np.argsort(-np.abs(effects).sum(axis=1))[:SHOWN_TERMS] if problem.columns[j]]
+    path = PenaltyPath(
+        alphas=alphas.tolist(),
+        effects={names[j]: effects[j].tolist() for j in leading},
+        nonzero=np.count_nonzero(betas, axis=0).tolist(),
+        cv_cost=cv_cost,
+        cv_spread=cv_spread,
+    )
+    return alpha, path, betas[:, np.abs(np.log(alphas / alpha)).argmin()]
+
+
+def solve_penalised(problem: Problem, alpha: float, settings: Settings, start: Array | None = None) -> Solution:
+    beta, aliased, proved = Quadratic(problem, settings).solve(alpha, start)
+    linear = problem.linear(beta)
+    descent = None if proved else Descent(len(SWEEP_TOLERANCES), False, None, [], [])
+    squares = linear.squared_error(problem.moments)
+    return Solution(linear, squares, aliased, alpha=alpha, descent=descent)

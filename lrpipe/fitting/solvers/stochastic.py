@@ -1,0 +1,173 @@
+"""Stochastic and mini-batch gradient descent over streamed buffers."""
+
+import functools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lrpipe.arrays import Array
+from lrpipe.compute import progress
+from lrpipe.compute.engine import TASK_BYTES, read_ahead
+from lrpipe.fitting.problem import Solution
+from lrpipe.fitting.solvers import full_batch
+from lrpipe.fitting.solvers.coordinates import Coordinates, textbook_coordinates, whitened_coordinates
+from lrpipe.fitting.solvers.epochs import Buffer, Tile, epoch_buffers
+from lrpipe.fitting.solvers.monitor import Monitor
+from lrpipe.fitting.solvers.objective import Checkpoint, Objective, State, Tolerance
+from lrpipe.kernels.descent import stochastic_steps
+
+TOLERANCE = Tolerance(estimate=2e-4, bound=1e-3)
+TILE_CELLS = 600_000
+
+Ready = tuple[Array, Array, Array, Array, bool]  # the kernel's rows and weights; whether a buffer ends here
+
+
+@dataclass(frozen=True, eq=False)
+class Trainer:
+    """The update rule. It holds no rows, so that it can travel to a worker."""
+
+    coordinates: Coordinates
+    batch: int
+    rate: float  # constant, or C1 if `decay` is set
+    decay: float | None
+    implicit: bool
+    mean_weight: float
+    monitor_every: int
+    stride: int  # updates between two points of the average
+
+    @property
+    def task_bytes(self) -> int:
+        return max(TASK_BYTES, 40 * self.batch * len(self.coordinates.dense))
+
+    def _tiles(self, buffers: Sequence[Buffer], depth: int) -> Iterator[Ready]:
+        """Buffers are read ahead on one thread, and their tiles shuffled and transformed ahead on others."""
+        labels = self.coordinates.basis.labels
+        step = max(1, TILE_CELLS // len(self.coordinates.dense) // self.batch) * self.batch
+
+        def prepare(item: tuple[Tile, bool]) -> Ready:
+            block, weights = item[0].mix()
+            return *self.coordinates.rows(block), weights / self.mean_weight, item[1]
+
+        loaded = read_ahead(lambda buffer: buffer.tiles(labels, step), buffers, 1)
+        return read_ahead(prepare, ((tile, tile is tiles[-1]) for tiles in loaded for tile in tiles), min(depth, 4))
+
+    def train(self, state: State, buffers: Sequence[Buffer], average_after: int, depth: int) -> Iterator[State]:
+        """The state after each buffer. Points enter the average once `average_after` rows are done."""
+        c, monitor = self.coordinates, Monitor(self.monitor_every, state)
+        point, total = state["point"].copy(), state["total"].copy()
+        updates, averaged, done = int(state["updates"]), float(state["averaged"]), 0
+        for dense, slots, entries, weights, ends_buffer in self._tiles(buffers, depth):
+            count = -(-len(dense) // self.batch)
+            schedule = (self.rate, 1.0, 0.0) if self.decay is None else (self.rate, self.decay + updates, 1.0)
+            stride = min(self.stride, count) if self.implicit and done >= average_after else 0
+            costs = np.empty(len(dense))
+            rule = (schedule, self.batch, float(self.implicit), c.ridge, c.ridge_per_row)
+            averaged += stochastic_steps(dense, slots, entries, weights, *rule, point, stride, total, costs)
+            updates, done = updates + count, done + len(dense)
+            with np.errstate(all="ignore"):
+                monitor.add_rows(costs)
+            if ends_buffer:
+                counters = {"updates": np.array(updates), "averaged": np.array(averaged)}
+                yield state | monitor.state() | counters | {"point": point.copy(), "total": total.copy()}
+
+    def train_share(self, state: State, average_after: int, share: Sequence[Buffer]) -> tuple[int, State]:
+        *_, state = self.train(state, share, average_after, 1)
+        return sum(buffer.rows for buffer in share), state
+
+
+def _trainer(objective: Objective, solver: str) -> Trainer:
+    settings, count = objective.settings, objective.problem.moments.rows
+    batch = min(count, 1 if solver == "sgd" else settings.solving.batch_size or 10)
+    if settings.solving.textbook:
+        coordinates = textbook_coordinates(objective)
+        rate, decay = settings.solving.decay or (settings.solving.learning_rate or 0.0, None)
+    else:
+        # Per row, the rate starts at 1/(4 × terms) and has halved after `horizon` rows.
+        coordinates = whitened_coordinates(objective)
+        horizon = max(count / 20, 50 * coordinates.size, 25 * batch)
+        rate = max(horizon / (4 * max(coordinates.size, 1)), 12.5)
+        decay = max(horizon / batch, 2 * rate)
+    stride = max(1, min(count // 8, max(16, len(coordinates.level_scales) // 4)) // batch)
+    mean_weight, every = objective.problem.weight / count, settings.solving.monitor_every or 1000
+    return Trainer(coordinates, batch, rate, decay, not settings.solving.textbook, mean_weight, every, stride)
+
+
+def _average(results: list[tuple[int, State]]) -> State:
+    """One state from those of several shares, each weighted by its rows."""
+    weights = np.array([rows for rows, _ in results]) / sum(rows for rows, _ in results)
+    names = ("point", "total", "averaged")
+    return results[0][1] | {name: np.asarray(weights @ [state[name] for _, state in results]) for name in names}
+
+
+def descend_stochastic(objective: Objective, start: Array, checkpoint: Checkpoint | None, solver: str) -> Solution:
+    settings, rows, problem = objective.settings, objective.rows, objective.problem
+    trainer = _trainer(objective, solver)
+    coordinates, engine = trainer.coordinates, rows.engine
+    engine.require(trainer.task_bytes, "This --batch-size")
+    most = settings.solving.epochs or int(np.clip(2e7 // problem.moments.rows, 20, 2000))
+    point = np.zeros(coordinates.size) if settings.solving.textbook else coordinates.from_theta(problem.theta(start))
+    fresh = dict.fromkeys(("updates", "averaged", "epoch", "buffer"), np.array(0))
+    fresh |= {"point": point, "total": np.zeros(len(point))} | Monitor(1).state()
+    state = (checkpoint and checkpoint.load()) or fresh
+    if engine.workers > 1:
+        progress.note(f"On a cluster, {solver} trains on each worker's share and averages the models every epoch.")
+
+    with progress.activity("Training", rows.count * most if settings.solving.epochs else None) as activity:
+        while True:
+            epoch = int(state["epoch"])
+            # The average covers the second half of a given number of epochs, or else of a power of two.
+            restart = epoch == most // 2 if settings.solving.epochs else epoch & (epoch - 1) == 0
+            if restart and not state["buffer"]:
+                state |= {"total": fresh["total"], "averaged": fresh["averaged"]}
+            buffers = epoch_buffers(rows, settings.splitting.seed, epoch, trainer.batch)
+            for reached in _epoch(trainer, objective, state, buffers, rows.count // 2 if most == 1 else 0):
+                state, latest = reached, Monitor(1, reached).latest
+                objective.check(np.nan_to_num(latest) if np.isfinite(state["point"]).all() else np.inf)
+                activity.detail = f"epoch {epoch + 1}, cost {latest:.6g}"
+                if checkpoint and checkpoint.due():
+                    checkpoint.save(state)
+            state |= {"epoch": np.array(epoch + 1), "buffer": np.array(0)}
+            point = state["total"] / state["averaged"] if state["averaged"] else state["point"]
+            beta = problem.beta(coordinates.to_theta(point))
+            if epoch + 1 == most or (epoch and not settings.solving.epochs):
+                cost, gradient = objective.at(beta)
+                if epoch + 1 == most or objective.estimate(cost, gradient) <= TOLERANCE.estimate:
+                    return _conclude(objective, beta, cost, gradient, state)
+
+
+def _conclude(objective: Objective, beta: Array, cost: float, gradient: Array, state: State) -> Solution:
+    """Judge the last epoch's coefficients.
+
+    Levels that stay codes are not whitened, so steps can stall far from the optimum. The proof on wide
+    data finds that optimum, and it takes their place unless the epochs or the rate were given.
+    """
+    settings, epochs, monitor = objective.settings, int(state["epoch"]), Monitor(1, state)
+    objective.check(cost, 1.5)
+    verdict = objective.verdict(cost, gradient, TOLERANCE)
+    if verdict.converged or settings.solving.epochs or settings.solving.textbook:
+        return objective.finish(
+            beta, cost, full_batch.judge(objective, beta, cost, gradient, TOLERANCE), epochs, monitor
+        )
+    [optimum] = deque(full_batch.towards_optimum(objective, beta, cost, gradient, TOLERANCE.bound / 100), maxlen=1)
+    verdict = full_batch.against_optimum(objective, cost, optimum, TOLERANCE)
+    if verdict.converged:
+        return objective.finish(beta, cost, verdict, epochs, monitor)
+    cost = float(optimum["cost"])
+    verdict = objective.verdict(cost, optimum["gradient"], TOLERANCE)
+    return objective.finish(optimum["beta"], cost, verdict, epochs, monitor, int(optimum["steps"]))
+
+
+def _epoch(trainer: Trainer, objective: Objective, state: State, buffers: list[Buffer], after: int) -> Iterator[State]:
+    """The states along what is left of one epoch."""
+    engine, first = objective.rows.engine, int(state["buffer"])
+    if engine.local:
+        after -= sum(buffer.rows for buffer in buffers[:first])
+        depth = engine.in_flight(trainer.task_bytes)
+        for done, reached in enumerate(trainer.train(state, buffers[first:], after, depth), first + 1):
+            yield reached | {"buffer": np.array(done)}
+    elif left := buffers[first:]:
+        shares = [left[i :: engine.workers] for i in range(min(engine.workers, len(left)))]
+        results = engine.map(functools.partial(trainer.train_share, state, after // len(shares)), shares)
+        yield _average(results) | {"buffer": np.array(len(buffers))}

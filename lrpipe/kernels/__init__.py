@@ -1,0 +1,1 @@
+"""The numba kernels, and the memory layout that they read."""

@@ -1,0 +1,107 @@
+"""The inner loops of the iterative solvers."""
+
+import numpy as np
+
+from lrpipe.arrays import Array
+from lrpipe.kernels.jit import vector_kernel
+
+
+@vector_kernel
+def coordinate_descent(gram: Array, right: Array, l1: float, l2: float, beta: Array, tolerance: float) -> bool:
+    """Minimise βᵀGβ/2 - rightᵀβ + l1‖β‖₁ + l2‖β‖²/2 in place. True if no step exceeds the tolerance."""
+    size = len(beta)
+    slack = right.copy()
+    for j in range(size):
+        for k in range(size):
+            slack[j] -= gram[j, k] * beta[k]
+    for _ in range(2000):
+        largest = 0.0
+        for j in range(size):
+            pull = slack[j] + gram[j, j] * beta[j]
+            shrunk = (pull - l1 if pull > l1 else pull + l1 if pull < -l1 else 0.0) / (gram[j, j] + l2)
+            change = shrunk - beta[j] if gram[j, j] > 0 else 0.0
+            if change != 0:
+                beta[j] = shrunk
+                largest = max(largest, change * change * gram[j, j])
+                for k in range(size):
+                    slack[k] -= gram[j, k] * change
+        if largest <= tolerance:
+            return True
+    return False
+
+
+@vector_kernel
+def shifted_rows(values: Array, shift: Array, gaps: Array, scale: Array, out: Array) -> None:
+    """Fill the dense columns of `out` with rows of the basis, each number multiplied by its `scale`."""
+    numbers = len(shift)
+    for i in range(len(values)):
+        row = out[i]
+        row[0] = 1
+        for j in range(numbers):
+            value = (np.float64(values[i, j]) - shift[j]) * scale[j]
+            row[1 + j] = value if value == value else 0
+        for g in range(len(gaps)):
+            row[1 + numbers + g] = values[i, gaps[g]] != values[i, gaps[g]]
+
+
+@vector_kernel
+def stochastic_steps(
+    dense: Array,
+    slots: Array,
+    entries: Array,
+    weights: Array,
+    schedule: tuple[float, float, float],
+    batch: int,
+    implicit: float,
+    ridge: Array,
+    ridge_per_row: Array,
+    theta: Array,
+    stride: int,
+    total: Array,
+    costs: Array,
+) -> int:
+    """One update of `theta` for each `batch` rows. Each row's cost before it goes to `costs`.
+
+    The rate of update t, counted from this call, is schedule[0] / (schedule[1] + schedule[2] × t).
+
+    A row is `dense` (its last cell is the target) and `entries` at `slots` of theta. With `implicit`
+    1, each row's step is damped as if the gradient were taken after it, so that no row can overshoot.
+    `ridge` shrinks the leading coefficients at every update; `ridge_per_row` shrinks a slot whenever
+    it occurs. Every `stride` updates, if that is not 0, theta is added to `total`. Returns how often.
+    """
+    width, added, until = dense.shape[1] - 1, 0, stride
+    pulls = np.empty(batch)
+    for update in range(-(-len(dense) // batch)):
+        start, rate = update * batch, schedule[0] / (schedule[1] + schedule[2] * update)
+        size = min(batch, len(dense) - start)
+        step = rate / size
+        for i in range(start, start + size):
+            residual = norm = shrinkage = 0.0
+            for j in range(width):
+                value = np.float64(dense[i, j])
+                residual += value * theta[j]
+                norm += value * value
+            residual -= dense[i, width]
+            for f in range(slots.shape[1]):
+                kept = 1 / (1 + step * ridge_per_row[slots[i, f]])
+                residual += entries[i, f] * theta[slots[i, f]]
+                shrinkage += entries[i, f] * theta[slots[i, f]] * (1 - kept)
+                norm += entries[i, f] * entries[i, f] * kept
+            weight = weights[i] if len(weights) else 1.0
+            costs[i] = weight * residual * residual / 2
+            pulls[i - start] = (residual - shrinkage) * (step * weight / (1 + implicit * step * weight * norm))
+        for j in range(len(ridge)):
+            theta[j] -= rate * ridge[j] * theta[j]
+        for i in range(start, start + size):
+            pull = pulls[i - start]
+            for j in range(width):
+                theta[j] -= pull * dense[i, j]
+            for f in range(slots.shape[1]):
+                slot = slots[i, f]
+                theta[slot] = (theta[slot] - pull * entries[i, f]) / (1 + step * ridge_per_row[slot])
+        until -= 1
+        if until == 0:
+            added, until = added + 1, stride
+            for j in range(len(theta)):
+                total[j] += theta[j]
+    return added

@@ -1,0 +1,247 @@
+"""Kernels that read a block one cache-sized float64 tile at a time, for its moments, predictions or shuffle.
+
+A tile has one row per dense column: ones, each number less its shift (0 where missing), then an
+indicator for each number with gaps. The kernels share a file because they share `_read`, and
+numba's cache would not notice a change to it in another.
+"""
+
+import numpy as np
+
+from lrpipe.arrays import Array
+from lrpipe.kernels.jit import exact_kernel, float32_at, float64_at, helper, lesser, prefetch, vector_kernel
+from lrpipe.kernels.panels import Columns
+
+TILE_ROWS = 256
+ROWS_AHEAD = 12  # how far ahead a scatter asks for the memory that it will write
+
+
+@helper
+def _read(columns: Columns, j: int, start: int, count: int, centre: float, out: Array) -> None:
+    """Cells of column j, less `centre`. The first two loops are special cases of the third that vectorise."""
+    step, size = columns.places[j, 1], columns.places[j, 2]
+    address = columns.places[j, 0] + start * step
+    # Ask for the next tile now. Where rows are contiguous, each column asks for its share of them.
+    ahead = address + TILE_ROWS * step + (0 if step == size else j * (count - 1) * size)
+    for offset in range(0, count * size, 64):
+        prefetch(int(ahead + offset))
+    if step == size == 4:
+        for i in range(count):
+            out[i] = float32_at(address, 4 * i) - centre
+    elif step == size == 8:
+        for i in range(count):
+            out[i] = float64_at(address, 8 * i) - centre
+    else:
+        for i in range(count):
+            out[i] = (float32_at(address, step * i) if size == 4 else float64_at(address, step * i)) - centre
+
+
+@helper
+def _load(columns: Columns, shift: Array, gaps: Array, start: int, count: int, tile: Array) -> None:
+    numbers = len(shift)
+    for i in range(count):
+        tile[0, i] = 1.0
+    for j in range(numbers):
+        _read(columns, j, start, count, shift[j], tile[1 + j])
+    for g in range(len(gaps)):
+        row, indicator = tile[1 + gaps[g]], tile[1 + numbers + g]
+        for i in range(count):
+            missing = row[i] != row[i]
+            indicator[i] = 1.0 if missing else 0.0
+            row[i] = 0.0 if missing else row[i]
+
+
+@helper
+def _read_multipliers(columns: Columns, scale: int, start: int, count: int, out: Array) -> None:
+    if scale >= 0:
+        _read(columns, scale, start, count, 0.0, out)
+    else:
+        for i in range(count):
+            out[i] = 1.0
+
+
+@exact_kernel(20_000)
+def predict(
+    columns: Columns,
+    codes: Array,
+    shift: Array,
+    indicators: Array,
+    scales: Array,
+    starts: Array,
+    theta: Array,
+    unseen: Array,
+    out: Array,
+) -> None:
+    cells = np.empty(TILE_ROWS)
+    for start in range(0, columns.rows, len(cells)):
+        sums = out[start : start + len(cells)]
+        count = len(sums)
+        for i in range(count):
+            sums[i] = theta[0]
+        for j in range(len(shift) - 1):
+            _read(columns, j, start, count, shift[j], cells)
+            slope, if_missing = theta[1 + j], theta[indicators[j]] if indicators[j] >= 0 else 0.0
+            for i in range(count):
+                sums[i] += slope * cells[i] if cells[i] == cells[i] else if_missing
+        for f in range(len(scales)):
+            _read_multipliers(columns, scales[f], start, count, cells)
+            for i in range(count):
+                code = codes[start + i, f]
+                sums[i] += (theta[starts[f] + code] if code >= 0 else unseen[f]) * cells[i]
+        for i in range(count):
+            sums[i] += shift[-1]
+
+
+@vector_kernel
+def widen_extremes(columns: Columns, found: Array) -> None:
+    """`found` has each column's minimum, maximum and count of missing values so far."""
+    cells = np.empty(TILE_ROWS)
+    for start in range(0, columns.rows, TILE_ROWS):
+        count = min(TILE_ROWS, columns.rows - start)
+        for j in range(found.shape[1]):
+            _read(columns, j, start, count, 0.0, cells)
+            missing = 0
+            for i in range(count):
+                missing += cells[i] != cells[i]
+            found[2, j] += missing
+            if missing == count:
+                continue
+            if missing:
+                _fill_gaps(cells, count)
+            low, negated_high = found[0, j], -found[1, j]
+            for i in range(count):
+                low, negated_high = lesser(low, cells[i]), lesser(negated_high, -cells[i])
+            found[0, j], found[1, j] = low, -negated_high
+
+
+@helper
+def _fill_gaps(cells: Array, count: int) -> None:
+    """With a value that is there anyway, so that the extremes stay the same."""
+    first = 0
+    while cells[first] != cells[first]:
+        first += 1
+    present = cells[first]
+    for i in range(count):
+        cells[i] = cells[i] if cells[i] == cells[i] else present
+
+
+@helper
+def _prefetch_row(matrix: Array, row: int) -> None:
+    start, size = np.int64(matrix.ctypes.data) + row * matrix.strides[0], matrix.strides[0]
+    for offset in range(0, size + 63, 64):
+        prefetch(int(start + min(offset, size - 1)))
+
+
+@exact_kernel(20_000)
+def scatter_columns(columns: Columns, places: Array, out: Array) -> None:
+    """Copy the nth row to row `places[n]` of `out`."""
+    tile = np.empty((out.shape[1], TILE_ROWS + 8))
+    for start in range(0, columns.rows, TILE_ROWS):
+        count = min(TILE_ROWS, columns.rows - start)
+        for j in range(len(tile)):
+            _read(columns, j, start, count, 0.0, tile[j])
+        for i in range(count):
+            _prefetch_row(out, int(places[min(start + i + ROWS_AHEAD, columns.rows - 1)]))
+            row = np.uint32(places[start + i])
+            for j in range(len(tile)):
+                out[row, j] = tile[j, i]
+
+
+@exact_kernel(20_000)
+def scatter_rows(values: Array, places: Array, out: Array) -> None:
+    """The same from a row-major matrix."""
+    for i in range(len(values)):
+        _prefetch_row(out, int(places[min(i + ROWS_AHEAD, len(values) - 1)]))
+        row = np.uint32(places[i])
+        for j in range(values.shape[1]):
+            out[row, j] = values[i, j]
+
+
+@exact_kernel(20_000)
+def load_tile(columns: Columns, shift: Array, gaps: Array, start: int, count: int, tile: Array) -> None:
+    _load(columns, shift, gaps, start, count, tile)
+
+
+@vector_kernel
+def narrow_gram(columns: Columns, shift: Array, gaps: Array, roots: Array, out: Array) -> None:
+    """Add the upper triangle of the tiles' cross-products to `out`, whose side is a multiple of 3.
+
+    `roots` are square roots of weights, or empty. Nine sums at a time fit the vector registers.
+    """
+    side = len(out)
+    tile = np.zeros((side, TILE_ROWS))
+    for start in range(0, columns.rows, TILE_ROWS):
+        count = min(TILE_ROWS, columns.rows - start)
+        _load(columns, shift, gaps, start, count, tile)
+        if len(roots):
+            scale = roots[start : start + count]
+            for j in range(side):
+                for i in range(count):
+                    tile[j, i] *= scale[i]
+        for a in range(0, side, 3):
+            for b in range(a, side, 3):
+                s00 = s01 = s02 = s10 = s11 = s12 = s20 = s21 = s22 = 0.0
+                for i in range(count):
+                    a0, a1, a2 = tile[a, i], tile[a + 1, i], tile[a + 2, i]
+                    b0, b1, b2 = tile[b, i], tile[b + 1, i], tile[b + 2, i]
+                    s00, s01, s02 = s00 + a0 * b0, s01 + a0 * b1, s02 + a0 * b2
+                    s10, s11, s12 = s10 + a1 * b0, s11 + a1 * b1, s12 + a1 * b2
+                    s20, s21, s22 = s20 + a2 * b0, s21 + a2 * b1, s22 + a2 * b2
+                for k, total in enumerate((s00, s01, s02, s10, s11, s12, s20, s21, s22)):
+                    out[a + k // 3, b + k % 3] += total
+
+
+@exact_kernel(20_000)
+def add_levels(
+    columns: Columns,
+    codes: Array,
+    shift: Array,
+    gaps: Array,
+    weights: Array,
+    scales: Array,
+    starts: Array,
+    tally: Array,
+    cross: Array,
+) -> None:
+    """Add each row to the tally of its levels and, unless `cross` is empty, its dense columns to theirs.
+
+    `starts` are the factors' first rows in both. A width of `cross` that is a multiple of 4 is fastest.
+    """
+    width = cross.shape[1] if len(cross) else 0
+    tile, dense = np.zeros((width, TILE_ROWS)), np.zeros((TILE_ROWS, width))
+    entries, weighted = np.empty(TILE_ROWS), np.empty(TILE_ROWS)
+    for start in range(0, columns.rows, TILE_ROWS):
+        count = min(TILE_ROWS, columns.rows - start)
+        if width:
+            _load(columns, shift, gaps, start, count, tile)
+        for j in range(width):
+            for i in range(count):
+                dense[i, j] = tile[j, i]
+        for f in range(len(scales)):
+            levels, sums, rows = codes[start : start + count, f], tally[starts[f] :], cross[starts[f] :]
+            own_weights = weights[start : start + count]
+            _read_multipliers(columns, scales[f], start, count, entries)
+            for i in range(count):
+                weighted[i] = entries[i] * own_weights[i] if len(weights) else entries[i]
+            for i in range(count):
+                level, w = np.uint32(levels[i]), weighted[i]
+                sums[level, 0] += 1.0
+                sums[level, 1] += w
+                sums[level, 2] += w * entries[i]
+                for j in range(width):
+                    rows[level, j] += w * dense[i, j]
+
+
+@exact_kernel(20_000)
+def add_pairs(codes: Array, first: int, second: int, products: Array, out: Array) -> None:
+    """Add each row's product, or 1 if there are none, to the cell of its levels in two factors."""
+    for i in range(len(codes)):
+        out[np.uint64(codes[i, first]), np.uint64(codes[i, second])] += products[i] if len(products) else 1.0
+
+
+@exact_kernel(50_000)
+def add_at(square: Array, places: Array, out: Array) -> None:
+    """Add a matrix to the rows and columns of `out` that `places` names."""
+    for i in range(len(places)):
+        row = out[places[i]]
+        for j in range(len(places)):
+            row[places[j]] += square[i, j]

@@ -1,0 +1,99 @@
+"""The columns that moments and coefficients are expressed in."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lrpipe.arrays import Array
+from lrpipe.errors import InputError
+from lrpipe.linalg.block import Block, Layout, UnexpectedRows
+from lrpipe.linalg.labels import Labels
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """In order: a constant, the numbers, an indicator for each number that has missing values, and all levels.
+
+    A number enters less its shift, and as 0 where it is missing. With shifts at the means, that is
+    mean imputation. The last number is the target.
+    """
+
+    layout: Layout
+    shift: Array
+    imputed: Array  # sorted positions of the numbers that have an indicator
+    labels: Labels  # of the factors
+
+    def __post_init__(self) -> None:
+        if (np.diff(self.imputed, prepend=-1, append=self.layout.numeric) <= 0).any():
+            raise InputError("The model file is damaged: its indicators do not match its numbers. Fit the model again.")
+
+    @property
+    def target(self) -> int:
+        return self.layout.numeric
+
+    @property
+    def dense(self) -> int:
+        return 1 + self.layout.numeric + len(self.imputed)
+
+    @functools.cached_property
+    def starts(self) -> Array:
+        """The first column of each factor, and then the size."""
+        return np.cumsum([self.dense, *self.labels.sizes], dtype=np.int64)
+
+    @property
+    def size(self) -> int:
+        return self.dense + sum(self.labels.sizes)
+
+    @functools.cached_property
+    def indicators(self) -> Array:
+        """For each number, the column of its indicator, or -1."""
+        columns = np.full(self.layout.numeric, -1, dtype=np.int64)
+        columns[self.imputed] = np.arange(1 + self.layout.numeric, self.dense)
+        return columns
+
+    def levels(self, factor: int) -> slice:
+        return slice(self.starts[factor], self.starts[factor + 1])
+
+    def without_levels(self) -> "Basis":
+        """The dense columns alone."""
+        return replace(self, layout=self.layout._replace(multipliers=()), labels=Labels())
+
+    def columns_in(self, other: "Basis") -> Array:
+        """Where each of these columns stands in `other`, or -1."""
+        maps = self.labels.maps_to(other.labels)
+        levels = [np.where(found < 0, -1, start + found) for start, found in zip(other.starts, maps)]
+        return np.concatenate([np.arange(1 + self.layout.numeric), other.indicators[self.imputed], *levels])
+
+    def admit(self, block: Block, predicting: bool = False) -> Block:
+        """The rows with codes that point into this basis, checked so that a kernel may index by them.
+
+        Rows to predict may lack the target, and may have levels that the basis lacks.
+        """
+        layout = block.layout
+        if (layout.numeric, len(layout.multipliers)) != (len(self.shift), len(self.labels.lists)):
+            raise UnexpectedRows.having("other columns than the model")
+        width = max([layout.numeric - 1, *(scale + 1 for scale in layout.multipliers)]) if predicting else layout.width
+        block.check_shape(width, len(block.labels.lists))
+        recoded = block.recoded(self.labels)
+        recoded.check_codes(self.labels.sizes, -1 if predicting else 0)
+        return recoded
+
+    def check_missing(self, block: Block) -> None:
+        """Refuse a missing number that has no indicator, for kernels that index by it."""
+        if block.extremes[2, : len(self.shift)][self.indicators < 0].any():
+            raise UnexpectedRows.having("a missing value that the first pass did not see")
+
+    def expand(self, block: Block) -> Array:
+        """The rows as a plain matrix. Only for small slices: it builds the one-hot columns."""
+        out = np.zeros((len(block), self.size))
+        numbers = block.values[:, : self.layout.numeric] - self.shift
+        missing = np.isnan(numbers)
+        out[:, 0] = 1
+        out[:, 1 : 1 + self.layout.numeric] = np.where(missing, 0, numbers)
+        out[:, 1 + self.layout.numeric : self.dense] = missing[:, self.imputed]
+        codes = block.recoded(self.labels).codes
+        for f, scale in enumerate(block.layout.multipliers[: len(self.labels.lists)]):
+            rows = np.flatnonzero(codes[:, f] >= 0)
+            out[rows, self.starts[f] + codes[rows, f]] = block.values[rows, scale] if scale >= 0 else 1
+        return out

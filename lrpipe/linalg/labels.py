@@ -1,0 +1,84 @@
+"""The labels behind category codes, and how codes move from one set of labels to another."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from lrpipe import limits
+from lrpipe.arrays import Array
+from lrpipe.errors import InputError
+
+
+def factorise(values: pl.Series) -> tuple[Array, pl.Series]:
+    """A code for each value, and the distinct values in order of first appearance."""
+    encoded = values.rechunk().to_arrow().dictionary_encode("encode")
+    return np.from_dlpack(encoded.indices), pl.Series(encoded.dictionary)
+
+
+class Labels:
+    """One list of distinct labels for each column of codes."""
+
+    def __init__(self, lists: Sequence[pl.Series] = ()) -> None:
+        self.lists = tuple(lists)
+        self.sizes = [len(labels) for labels in self.lists]
+        if max(self.sizes, default=0) > limits.LEVELS:
+            raise InputError(
+                f"A categorical column has over {limits.LEVELS:,} levels, which is the limit. "
+                "It is probably an identifier: leave it out."
+            )
+        self._maps: weakref.WeakKeyDictionary[Labels, list[Array]] = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def from_lists(cls, lists: Sequence[Sequence[str]]) -> "Labels":
+        return cls([pl.Series(labels, dtype=pl.String) for labels in lists])
+
+    def to_lists(self) -> list[list[str]]:
+        return [labels.to_list() for labels in self.lists]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Labels, (self.lists,)
+
+    @classmethod
+    def union(cls, many: Sequence["Labels"]) -> "Labels":
+        distinct = list(dict.fromkeys(many))
+        if len(distinct) == 1 or not distinct[0].lists:
+            return distinct[0]
+        columns = [_united(lists) for lists in zip(*(each.lists for each in distinct))]
+        union = cls([labels for _, labels in columns])
+        for i, each in enumerate(distinct):
+            each._maps[union] = [maps[i] for maps, _ in columns]
+        return union
+
+    def recode(self, codes: Array, old: "Labels") -> Array:
+        """Codes that point into `old`, made to point into these labels. Further columns stay as they are."""
+        if old is self:
+            return codes
+        recoded = codes.copy()
+        for column, mapping in enumerate(old.maps_to(self)):
+            recoded[:, column] = np.append(mapping, np.int32(-1)).take(codes[:, column])  # -1 stays -1
+        return recoded
+
+    def maps_to(self, other: "Labels") -> list[Array]:
+        """For each of the columns that `other` has, the code there of each label here, or -1."""
+        if other not in self._maps:
+            self._maps[other] = [_find(ours, theirs) for ours, theirs in zip(self.lists, other.lists)]
+        return self._maps[other]
+
+
+def _united(lists: Sequence[pl.Series]) -> tuple[list[Array], pl.Series]:
+    """The labels of all the lists in order of first appearance, and where each list's stand among them."""
+    longest = max(lists, key=len)
+    if all(each.equals(longest.head(len(each))) for each in lists):  # as in the batches of one row group
+        return [np.arange(len(each), dtype=np.int32) for each in lists], longest
+    codes, labels = factorise(pl.concat(lists))
+    return [part.copy() for part in np.split(codes, np.cumsum([len(each) for each in lists[:-1]]))], labels
+
+
+def _find(labels: pl.Series, among: pl.Series) -> Array:
+    if labels is among:
+        return np.arange(len(labels), dtype=np.int32)
+    codes = factorise(pl.concat([among, labels]))[0][len(among) :]
+    return np.where(codes < len(among), codes, np.int32(-1))

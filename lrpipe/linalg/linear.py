@@ -1,0 +1,102 @@
+"""A linear function of encoded rows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import numpy as np
+import polars as pl
+
+from lrpipe.arrays import Array
+from lrpipe.kernels import tiles
+from lrpipe.linalg.basis import Basis
+from lrpipe.linalg.block import Block
+from lrpipe.linalg.labels import Labels
+from lrpipe.linalg.moments import Moments
+
+
+def _coding(basis: Basis, admitted: Block) -> tuple[Array, Array, Array, Array, Array]:
+    return admitted.codes, basis.shift, basis.indicators, admitted.layout.multiplier_array, basis.starts
+
+
+def row_arguments(basis: Basis, block: Block) -> tuple[Array, Array, Array, Array, Array, Array]:
+    """The leading arguments of every kernel in `rows`, checked."""
+    admitted = basis.admit(block)
+    return block.values, *_coding(basis, admitted)
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """`theta` has -1 for the target, so that row · theta is prediction less target."""
+
+    basis: Basis
+    theta: Array
+    unseen: Array  # per factor, the effect of a level that the basis lacks
+    fallback: Callable[[int, pl.Series], Array] | None = None  # better such effects, from a factor and its labels
+
+    @classmethod
+    def fitted(cls, moments: Moments, theta: Array) -> "Linear":
+        """Coefficients fitted to `moments`. Unseen levels get their factor's row-weighted mean effect."""
+        basis = moments.basis
+        counts = np.concatenate([np.zeros(basis.dense), moments.tally[:, 0]])
+        levels = [basis.levels(f) for f in range(len(basis.labels.lists))]
+        unseen = np.array([theta[each] @ counts[each] / moments.rows for each in levels])
+        empty = basis.dense + np.flatnonzero(moments.tally[:, 0] == 0)
+        theta = theta.copy()
+        theta[empty] = np.repeat(unseen, basis.labels.sizes)[empty - basis.dense]
+        return cls(basis, theta, unseen)
+
+    def _knowing(self, labels: Labels) -> "Linear":
+        """The same function, with the fallback's effects for those of these labels that the basis lacks."""
+        basis = self.basis
+        if self.fallback is None or labels is basis.labels:
+            return self
+        new = [each.filter(found < 0) for each, found in zip(labels.lists, labels.maps_to(basis.labels))]
+        if not any(map(len, new)):
+            return self
+        theta = [self.theta[: basis.dense]]
+        for f, each in enumerate(new):
+            theta += [self.theta[basis.levels(f)], self.fallback(f, each)]
+        known = Labels([pl.concat(pair) for pair in zip(basis.labels.lists, new)])
+        return Linear(replace(basis, labels=known), np.concatenate(theta), self.unseen)
+
+    def predict(self, block: Block) -> Array:
+        out = np.empty(len(block))
+        linear = self._knowing(block.labels)
+        admitted = linear.basis.admit(block, predicting=True)
+        tiles.predict(block.columns, *_coding(linear.basis, admitted), linear.theta, linear.unseen, out)
+        return out
+
+    def residuals(self, block: Block) -> Array:
+        """Prediction less target."""
+        residuals: Array = self.predict(block) - block.target
+        return residuals
+
+    def intercept(self, correction: Array | None = None) -> float:
+        """The prediction at zero, summed exactly. `correction` holds digits that theta has no room for."""
+        shifts = [1.0, *-self.basis.shift]
+        vectors = [self.theta] if correction is None else [self.theta, correction]
+        if not all(map(math.isfinite, self.theta[: len(shifts)])):
+            return math.nan
+        return float(sum(Fraction(a) * Fraction(b) for vector in vectors for a, b in zip(shifts, vector)))
+
+    def on(self, basis: Basis) -> Array:
+        """The same function as a vector over another basis."""
+        if (knowing := self._knowing(basis.labels)) is not self:
+            return knowing.on(basis)
+        own, numbers = self.basis, 1 + self.basis.layout.numeric
+        theta = np.concatenate([np.zeros(basis.dense), np.repeat(self.unseen, basis.labels.sizes)])
+        found = basis.columns_in(own)
+        theta[found >= 0] = self.theta[found[found >= 0]]
+        moved = self.theta[1:numbers] * (basis.shift - own.shift)
+        theta[0] += moved.sum()
+        theta[numbers : basis.dense] -= moved[basis.imputed]
+        return theta
+
+    def squared_error(self, moments: Moments) -> float:
+        """Σ weight × residual² over the rows of complete moments."""
+        theta = self.on(moments.basis)
+        if moments.root is not None:
+            return float(np.sum((moments.root @ theta) ** 2))
+        return max(0.0, float(theta @ moments.gram @ theta))

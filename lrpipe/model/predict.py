@@ -1,0 +1,178 @@
+"""Predictions for files and tables: one row for each input row, in order."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from lrpipe.arrays import Array
+from lrpipe.compute import progress
+from lrpipe.compute.engine import Engine
+from lrpipe.design.design import ABSENT, JOINER, columns_of
+from lrpipe.design.encoder import Encoder, Tally, unseen_levels
+from lrpipe.errors import InputError, counted, listed, quoted
+from lrpipe.linalg.block import Block, slices
+from lrpipe.model.fitted import Fitted
+from lrpipe.options.groups import Reading
+from lrpipe.readers.origins import all_parts
+from lrpipe.readers.parts import SourcePart
+from lrpipe.readers.source import Source
+from lrpipe.readers.table import Request
+
+FAR = 0.5  # a value is far outside the training range if it passes an end by this share of the range
+NEGLIGIBLE = 0.1  # a missing number leaves an interval valid if its term has this share of the noise's variance
+
+
+@dataclass
+class Remarks:
+    """What the user should know about the predicted rows."""
+
+    rows: int = 0
+    far_rows: int = 0
+    unseen: Counter[str] = field(default_factory=Counter)  # rows with a level not seen in training, by feature
+    far: Counter[str] = field(default_factory=Counter)
+    no_interval: Counter[str] = field(default_factory=Counter)  # rows, by reason
+    tally: Tally = field(default_factory=Tally)
+
+    @classmethod
+    def sum(cls, many: Sequence["Remarks"]) -> "Remarks":
+        return cls(
+            sum(each.rows for each in many),
+            sum(each.far_rows for each in many),
+            sum((each.unseen for each in many), Counter()),
+            sum((each.far for each in many), Counter()),
+            sum((each.no_interval for each in many), Counter()),
+            Tally.sum(each.tally for each in many),
+        )
+
+    def lines(self, model: Fitted) -> Iterator[str]:
+        if self.tally.unseen:
+            rows = counted(self.tally.unseen, "row")
+            yield f"{rows} had a level not seen in training ({listed(self.unseen)}), and got its mean effect."
+        if self.tally.imputed_rows:
+            rows = counted(self.tally.imputed_rows, "row")
+            yield f"{rows} had a missing value ({listed(self.tally.missing)}), which was imputed."
+        for reason, count in self.no_interval.items():
+            yield f"{counted(count, 'row')} got no interval, since {reason}."
+        if self.far_rows:
+            yield f"{counted(self.far_rows, 'row')} lay far outside the training range ({listed(self.far)})."
+        for reason, count in self.tally.dropped.items():
+            yield f"{counted(count, 'row')} with {reason} got no prediction."
+        if model.design.transformed:
+            yield f"Predictions are on the scale of {model.design.target.name}."
+
+
+@dataclass(frozen=True, eq=False)
+class Predicting:
+    """A model at work, with or without prediction intervals."""
+
+    model: Fitted
+    interval: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.interval is not None:
+            if not 0 < self.interval < 1:
+                raise InputError(f"--interval {self.interval:g} must lie between 0 and 1, such as 0.95.")
+            self.model.covariance_root()
+
+    def remark(self) -> None:
+        if self.interval and self.model.uneven_noise and getattr(self.model.inference, "kind", "") == "classical":
+            progress.note(
+                f"The noise varies with {self.model.uneven_noise}, and these intervals take it to be even: "
+                "they are too narrow where it is large. Fit a transformed target, such as its log, or pass --weights."
+            )
+
+    @property
+    def _outputs(self) -> list[str]:
+        return ["prediction", "lower", "upper"] if self.interval else ["prediction"]
+
+    def parts(self, origins: Sequence[Any], reading: Reading, keep: Sequence[str], engine: Engine) -> list[SourcePart]:
+        if clash := set(self._outputs).intersection(keep):
+            raise InputError(f"--keep {quoted(min(clash))} would clash with an output column. Rename it first.")
+        design = self.model.design.for_prediction()
+        use = functools.partial(Source.parts, design=design, keep=keep, labelled=False)
+        return all_parts(origins, Request.of(design, [*keep, *columns_of(design.features)], reading), use, engine)
+
+    def frames(self, part: SourcePart, remarks: Remarks) -> Iterator[pl.DataFrame]:
+        for batch in part.batches():
+            encoder = Encoder(part.design, batch, labelled=False)
+            usable = encoder.usable(remarks.tally)
+            block = encoder.block if usable is None else encoder.block.take(usable)
+            columns = self.columns(block, remarks)
+            if usable is not None:
+                for name, values in columns.items():
+                    columns[name] = np.full(batch.rows, np.nan)
+                    columns[name][usable] = values
+            remarks.rows += batch.rows
+            yield pl.DataFrame(batch.kept | columns, nan_to_null=usable is not None or bool(self.interval))
+
+    def columns(self, block: Block, remarks: Remarks) -> dict[str, Array]:
+        self._count_far(block, remarks)
+        if (unseen := unseen_levels(block, self.model.linear.basis.labels)).any():
+            remarks.tally.unseen += int(unseen.any(axis=1).sum())
+            remarks.unseen += Counter(
+                dict(zip((f.name for f in self.model.design.factors), unseen.sum(axis=0).tolist()))
+            )
+        prediction = self.model.linear.predict(block)
+        if self.interval is None:
+            return {"prediction": prediction}
+        block = block.recoded(self.model.linear.basis.labels)
+        half = self._half_widths(block, self.interval)
+        for reason, rows in self._without_interval(block):
+            remarks.no_interval += Counter({reason: int(np.count_nonzero(rows & ~np.isnan(half)))})
+            half[rows] = np.nan
+        return {"prediction": prediction, "lower": prediction - half, "upper": prediction + half}
+
+    def _count_far(self, block: Block, remarks: Remarks) -> None:
+        low, high = np.array(self.model.predictor.low[:-1]), np.array(self.model.predictor.high[:-1])
+        low, high = low - FAR * (high - low), high + FAR * (high - low)
+        least, most, _ = block.extremes[:, : len(low)]
+        far = np.zeros(len(block), bool)
+        for j in np.flatnonzero((high > low) & ((least < low) | (most > high))).tolist():
+            outside = (block.column(j) < low[j]) | (block.column(j) > high[j])
+            remarks.far[self.model.design.numeric[j].name] += int(outside.sum())
+            far |= outside
+        remarks.far_rows += int(far.sum())
+
+    def _without_interval(self, block: Block) -> Iterator[tuple[str, Array]]:
+        """The rows whose error the model cannot state, with the reason."""
+        model, predictor = self.model, self.model.predictor
+        assert model.inference is not None
+        if model.uneven_noise and model.inference.kind != "classical":
+            remedy = "fit a transformed target, such as its log, or pass --weights"
+            yield (
+                f"the noise varies with {model.uneven_noise}, and so no one width is right ({remedy})",
+                np.ones(len(block), bool),
+            )
+        yield "nothing shows how far a new level lies from the others", np.min(block.codes, axis=1, initial=0) < 0
+        unknown = "the error of an imputed value would come on top"
+        for j in np.flatnonzero(block.extremes[2, : len(model.design.numeric)]).tolist():
+            if (predictor.theta[1 + j] * predictor.spread[1 + j]) ** 2 > NEGLIGIBLE * model.rmse**2:
+                yield unknown, np.isnan(block.column(j))
+        for f, factor in enumerate(model.design.factors):
+            if factor.multiplier is not None:
+                yield unknown, block.labels.lists[f].str.ends_with(JOINER + ABSENT).to_numpy()[block.codes[:, f]]
+
+    def _half_widths(self, block: Block, level: float) -> Array:
+        """For a new observation of weight 1."""
+        from scipy.special import stdtrit
+
+        inference, basis, root = self.model.inference, self.model.linear.basis, self.model.covariance_root()
+        assert inference is not None
+        variances = [np.empty(0)]
+        for piece in slices([block], basis.size):
+            variances.append(((basis.expand(piece) @ root) ** 2).sum(axis=1))
+        noise = np.nan if inference.residual_sd is None else inference.residual_sd**2
+        widths: Array = stdtrit(inference.df_residual, (1 + level) / 2) * np.sqrt(np.concatenate(variances) + noise)
+        return widths
+
+    def empty(self, keep: Sequence[str]) -> pl.DataFrame:
+        return pl.DataFrame(schema=dict.fromkeys(keep, pl.String) | dict.fromkeys(self._outputs, pl.Float64))
+
+    def collect(self, part: SourcePart) -> tuple[list[pl.DataFrame], Remarks]:
+        remarks = Remarks()
+        return list(self.frames(part, remarks)), remarks

@@ -1,1 +1,0 @@
-"""Kernels, mergeable moments and factorisations. This layer knows only arrays."""

@@ -1,0 +1,1 @@
+"""Options in groups, each declared once."""

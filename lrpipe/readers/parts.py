@@ -1,0 +1,130 @@
+"""The pieces of a source as parts, which yield encoded rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from lrpipe.arrays import Array
+from lrpipe.compute import progress
+from lrpipe.design.batch import Batch
+from lrpipe.design.design import Design
+from lrpipe.design.encoder import Encoder, Tally
+from lrpipe.kernels.sampling import groups_of, hash_text
+from lrpipe.linalg.block import Block
+from lrpipe.linalg.part import Part
+from lrpipe.readers.cells.converter import Converter
+from lrpipe.readers.table import Piece
+
+
+@dataclass(frozen=True)
+class Split:
+    """How rows get their side and fold."""
+
+    seed: int
+    test_size: float
+
+
+class FirstRow(NamedTuple):
+    """What a file's first row holds, spelled the same in every format and column order."""
+
+    numbers: str = ""
+    dates: str = ""
+
+    @property
+    def digest(self) -> str:
+        return f"{hash_text(f'{self.numbers};{self.dates}'):016x}"
+
+
+def side_key(first_row: FirstRow, name: str, taken: set[str]) -> str:
+    """What sets a file's sides and folds apart from other files', besides the numbers in its first row.
+
+    That is the row's dates, so that the sides outlast a renaming. Where another file in `taken`
+    starts with the same row, it is the name too.
+    """
+    key = f"{first_row.dates};{name}" if first_row.digest in taken else first_row.dates
+    taken.add(first_row.digest)
+    return key and f"{hash_text(key):016x}"
+
+
+class EncodedPart(Part, Protocol):
+    """A part that is read from its origin, counting what it drops."""
+
+    @property
+    def first_row(self) -> int: ...
+
+    @property
+    def salt(self) -> int:
+        """Seeds every random choice about the drop that it belongs to."""
+
+    @property
+    def single(self) -> bool:
+        """Whether its numbers are known to fit float32."""
+
+    def encoded(self, tally: Tally, observe: Callable[[Batch], None] = ...) -> Iterator[tuple[Block, Array | None]]:
+        """The rows to learn from and, if there is a split, the group of each."""
+
+
+@dataclass(frozen=True, eq=False)
+class SourcePart:
+    piece: Piece
+    converter: Converter
+    design: Design
+    split: Split | None
+    opening: FirstRow  # of its file
+    single: bool
+    side_key: str = ""
+
+    @property
+    def salt(self) -> int:
+        return hash_text(self.opening.numbers + self.side_key, self.split.seed) if self.split else 0
+
+    @property
+    def rows(self) -> int:
+        return self.piece.rows
+
+    @property
+    def first_row(self) -> int:
+        return self.piece.first_row
+
+    @property
+    def task_bytes(self) -> int:
+        return self.piece.task_bytes(self.converter.columns) + 24 * self.design.computed * min(self.rows, 500_000)
+
+    def batches(self) -> Iterator[Batch]:
+        for raw in self.piece.read(self.converter.columns):
+            if raw.rows:
+                yield self.converter.convert(raw)
+                progress.advance(raw.rows)
+
+    def encoded(
+        self, tally: Tally, observe: Callable[[Batch], None] = lambda batch: None
+    ) -> Iterator[tuple[Block, Array | None]]:
+        first = self.first_row
+        for batch in self.batches():
+            observe(batch)
+            self.converter.guesses.keep_levels(batch.texts, tally)
+            encoder = Encoder(self.design, batch)
+            rows, groups = encoder.usable(tally), self._groups(encoder, first, batch.rows)
+            first += batch.rows
+            if rows is None:
+                yield encoder.block, groups
+            elif len(rows):
+                yield encoder.block.take(rows), None if groups is None else groups[rows]
+
+    def _groups(self, encoder: Encoder, first: int, rows: int) -> Array | None:
+        if self.split is None:
+            return None
+        if self.design.split_by is None:
+            return groups_of(np.arange(first, first + rows), self.salt, self.split.test_size)
+        levels = encoder.levels(self.design.split_by)
+        keys = np.array([hash_text(label, self.split.seed) for label in levels.labels], np.uint64)
+        return groups_of(keys, 0, self.split.test_size)[levels.codes]
+
+    def blocks(self) -> Iterator[Block]:
+        return (block for block, _ in self.encoded(Tally()))
+
+
+def keyed(parts: Sequence[SourcePart], key: str) -> list[SourcePart]:
+    return [replace(part, side_key=key) for part in parts]

@@ -1,0 +1,1 @@
+"""Tables that are text: delimited files, JSON Lines and sheets."""

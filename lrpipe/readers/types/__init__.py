@@ -1,0 +1,1 @@
+"""Finding each column's type and notation."""

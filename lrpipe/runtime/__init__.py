@@ -1,1 +1,0 @@
-"""What every layer needs: errors, settings, paths, progress and the Dask engine."""

@@ -1,1 +1,0 @@
-"""From moments and rows to coefficients."""

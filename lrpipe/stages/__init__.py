@@ -1,1 +1,0 @@
-"""The steps of the pipeline, as plain functions."""

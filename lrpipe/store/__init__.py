@@ -1,1 +1,0 @@
-"""The workspace: Zarr arrays per drop, the manifest and model versions."""
