@@ -12,12 +12,11 @@ from msgspec.structs import replace
 
 from lrpipe.arrays import Array
 from lrpipe.compute import progress, storage
-from lrpipe.compute.engine import Engine, start_engine
+from lrpipe.compute.engine import Engine, Serial, start_engine
 from lrpipe.design.design import Design
 from lrpipe.errors import InputError, counted
 from lrpipe.fitting.scores import evaluate_data
-from lrpipe.kernels.sampling import TEST
-from lrpipe.linalg.part import task_bytes_of
+from lrpipe.linalg.block import Block
 from lrpipe.model.fitted import MODEL_FORMAT, MODEL_VERSION, Fitted, decode_stored, encode_stored, format_of
 from lrpipe.model.output import refuse_overwrite, write_bad_rows, write_predictions
 from lrpipe.model.predict import Predicting, Remarks
@@ -28,6 +27,7 @@ from lrpipe.options.groups import GROUP_OF, READING, RESOURCES, RUN_ONLY, Settin
 from lrpipe.options.parsing import given_options, make_settings
 from lrpipe.readers.files import BAD_ROWS_NAME
 from lrpipe.readers.origins import origins_of
+from lrpipe.readers.parts import task_bytes_of
 from lrpipe.readers.types.planner import with_notation
 from lrpipe.report.facts import coefficient_rows, convergence
 from lrpipe.report.terminal import model_summary
@@ -107,7 +107,7 @@ class Model:
 
     def _predictions(self, data: Any, interval: float | None, options: dict[str, Any]) -> pl.DataFrame:
         predicting, settings = Predicting(self.fitted, interval), self._settings(options)
-        with start_engine(settings) as engine:
+        with start_engine(settings.resources) as engine:
             origins = origins_of(data, engine)
 
             def predict(fitted: Fitted) -> list[tuple[list[pl.DataFrame], Remarks]]:
@@ -137,7 +137,7 @@ class Model:
     ) -> dict[str, Any]:
         """Stream predictions to a CSV or Parquet file, with the columns in `keep`. Returns counts of rows."""
         settings, url = self._settings(options), storage.absolute(out)
-        with start_engine(settings) as engine:
+        with start_engine(settings.resources) as engine:
             origins = origins_of(data, engine)
 
             def write(fitted: Fitted) -> Remarks:
@@ -158,7 +158,7 @@ class Model:
     def evaluate(self, data: Any, **options: Any) -> Scores:
         """Rows, RMSE, MAE and R² on labelled data, after the model's own filter."""
         settings, design = self._settings(options), self.fitted.design
-        with start_engine(settings) as engine:
+        with start_engine(settings.resources) as engine:
             origins = origins_of(data, engine, distinct=True)
             evaluate = functools.partial(evaluate_data, origins=origins, reading=settings.reading, engine=engine)
             scores, tally = self._on(origins, settings, engine, evaluate)
@@ -197,17 +197,17 @@ def fit(data: Any, *, out: Path | None = None, report: Path | None = None, **opt
     `data` is a file, folder, glob or URL, a list of those, or a pandas, Polars or Arrow table.
     `options` are those of `lrpipe fit`, with underscores. `out` and `report` name files to write.
     """
-    from lrpipe.fitting.from_sources import fit_data  # the solvers bring SciPy, which predicting can do without
+    from lrpipe.fitting.from_sources import fit_sources  # the solvers bring SciPy, which predicting can do without
 
     for name in given_options(options).keys() & set(RUN_ONLY):
         raise InputError(f"{flag(name)} belongs to `lrpipe run`. `fit` learns from all rows, and holds none out.")
     settings = make_settings(options)
-    with start_engine(settings) as engine:
+    with start_engine(settings.resources) as engine:
         origins = origins_of(data, engine, distinct=True)
         for path in filter(None, (out, report)):
             refuse_overwrite(storage.absolute(path), origins)
-        result = fit_data(origins, settings, engine)
-    write_bad_rows(result.tally, storage.absolute(BAD_ROWS_NAME))
+        result = fit_sources(origins, settings, engine)
+    write_bad_rows(result.dataset.tally, storage.absolute(BAD_ROWS_NAME))
     model = Model(result.model, result.seconds)
     if out:
         model.save(out)
@@ -215,7 +215,12 @@ def fit(data: Any, *, out: Path | None = None, report: Path | None = None, **opt
         from lrpipe.report.page import render_report
 
         with progress.timed(model.seconds, "report"):
-            storage.replace(storage.absolute(report), render_report(result.model, None, result.sample).encode())
+            storage.replace(
+                storage.absolute(report),
+                render_report(
+                    result.model, None, result.dataset.sample or Block.empty(result.model.design.layout)
+                ).encode(),
+            )
     for remark in result.model.design.remarks:
         progress.note(remark)
     if result.model.descent and not result.model.descent.converged:
@@ -248,10 +253,12 @@ def stored_rows(workspace: Path, held_out: bool = False) -> "tuple[dask.array.Ar
     The first has the numeric terms, then the target. The second has codes into each factor's labels in
     the live model, with -1 for a level that the model lacks. Every chunk is checked as it is read.
     """
-    from lrpipe.data.arrays import as_dask_arrays
+    from lrpipe.data.pool import HELD_OUT, TRAINING, Pool
+    from lrpipe.data.stored import StoredDataset
 
     opened = Workspace(workspace)
     manifest = opened.read()
+    assert manifest.design is not None
     labels = opened.model(opened.live(manifest)).linear.basis.labels
-    drops = [opened.stored(manifest, drop) for drop in manifest.accepted]
-    return as_dask_arrays(drops, [TEST] if held_out else range(TEST), labels)
+    pool = Pool(manifest.design, Serial(), [opened.stored(manifest, drop) for drop in manifest.accepted], limit=0)
+    return StoredDataset(pool, HELD_OUT if held_out else TRAINING).arrays(labels)

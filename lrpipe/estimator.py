@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,20 +9,17 @@ import numpy as np
 from lrpipe.api import Model
 from lrpipe.arrays import Array
 from lrpipe.compute.engine import start_engine
-from lrpipe.compute.memory import moment_limit
-from lrpipe.data.chunks import READING_BYTES
-from lrpipe.data.reducers import merge_groups
-from lrpipe.data.source import summarise
+from lrpipe.compute.memory import CHUNK_TASK_BYTES, column_limit
+from lrpipe.data.dataset import Dataset, Folds
+from lrpipe.data.gathering import gathered
+from lrpipe.data.source import SourceDataset
 from lrpipe.design.design import Design, Variable
 from lrpipe.design.expression import Expr
 from lrpipe.errors import InputError, require
-from lrpipe.fitting.from_sources import gathered
-from lrpipe.fitting.problem import Problem
-from lrpipe.fitting.solvers.exact import is_ill_conditioned, with_cholesky_root, with_root
-from lrpipe.fitting.train import Training, train
-from lrpipe.kernels.sampling import FOLDS
+from lrpipe.fitting.solvers.exact import with_cholesky_root
+from lrpipe.fitting.train import train
+from lrpipe.fitting.validation import needs_roots
 from lrpipe.linalg.linear import Linear
-from lrpipe.linalg.moments import Moments, merge_moments
 from lrpipe.options.groups import Settings
 from lrpipe.options.parsing import make_settings
 from lrpipe.readers.matrix import MatrixPart, load_rows, plain_block, row_spans
@@ -57,19 +53,9 @@ def _predict_span(linear: Linear, matrix: Any, span: tuple[int, int]) -> Array:
     return _predict_rows(linear, load_rows(matrix, *span))
 
 
-def _of_arrays(training: Training, features: Any) -> Training:
-    """Columns of float64 may be powers, as `PolynomialFeatures` makes them. float32 has no digits for that."""
-    return replace(training, underdetermined=True, precomputed=features.dtype != np.float32)
-
-
-def _remembered(training: Training, settings: Settings) -> list[Moments]:
+def _remembered(dataset: Dataset, settings: Settings) -> Folds:
     """What `partial_fit` needs of these rows: their moments, with a root if those lose digits."""
-    if settings.penalty.applies or training.rows is None:
-        return list(training.folds)
-    moments = merge_moments(training.folds, training.limit)
-    if moments.rows and is_ill_conditioned(Problem(training.design, moments, False, training.precomputed)):
-        return [with_root(moments, training.rows)]
-    return [moments]
+    return dataset.summary(rooted=bool(dataset.folds) and needs_roots(dataset, settings.penalty)).folds
 
 
 class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -135,18 +121,25 @@ class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         names = getattr(self, "feature_names_in_", [f"x{j}" for j in range(self.n_features_in_)])
         numbers = tuple(_column(name, j) for j, name in enumerate(names))
         weight = None if weights is None else _column("weight")
-        return Design(_column("y"), numbers, intercept=bool(self.fit_intercept), weights=weight), tuple(arrays)
+        design = Design(
+            _column("y"),
+            numbers,
+            intercept=bool(self.fit_intercept),
+            weights=weight,
+            precomputed=arrays[0].dtype != np.float32,  # as by `PolynomialFeatures`; float32 has no digits for that
+            underdetermined=True,
+        )
+        return design, tuple(arrays)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         settings = self._settings()
         design, arrays = self._inputs(X, y, sample_weight, reset=True)
         with (
-            start_engine(settings) as engine,
-            gathered(design, 0, lambda split: [MatrixPart.cut(design, arrays, split)], settings, engine) as training,
+            start_engine(settings.resources) as engine,
+            gathered(design, 0, lambda split: [MatrixPart.cut(design, arrays, split)], settings, engine) as dataset,
         ):
-            training = _of_arrays(training, arrays[0])
-            self._train(training, settings)
-            self._folds: list[Moments] = _remembered(training, settings)
+            self._train(dataset, settings)
+            self._folds = _remembered(dataset, settings)
         return self
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -154,24 +147,25 @@ class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         if self.epochs or self.learning_rate or self.decay:
             raise InputError("partial_fit is exact, so it takes no epochs or rate. See lrpipe.OnlineRegressor.")
         settings = self._settings().changed(solver="exact", batch_size=None)
-        earlier, folded = getattr(self, "_folds", []), settings.penalty.alpha == "auto"
+        earlier: Folds = getattr(self, "_folds", {})
         design, arrays = self._inputs(X, y, sample_weight, reset=not earlier)
-        split, limit = Split(settings.splitting.seed, 0.0) if folded else None, moment_limit(settings, folded=False)
-        parts = MatrixPart.cut(design, arrays, split, before=sum(fold.rows for fold in earlier))
-        with start_engine(settings) as engine:
-            training = _of_arrays(summarise(design, parts, FOLDS if folded else 1, limit, engine), arrays[0])
-            batches = [earlier, _remembered(training, settings)]
+        split = Split(settings.splitting.seed, 0.0) if settings.penalty.alpha == "auto" else None
+        parts = MatrixPart.cut(design, arrays, split, before=sum(fold.rows for fold in earlier.values()))
+        with start_engine(settings.resources) as engine:
+            source = SourceDataset(design, engine, parts, column_limit(settings, folded=False))
+            source.summarise()
+            batches = [earlier, _remembered(source, settings)]
             if not settings.penalty.applies:  # batches that are each well-conditioned need not be so together
-                batches = [[with_cholesky_root(fold) for fold in batch] for batch in batches]
-            folds = merge_groups(limit, batches)
-            self._train(replace(training, folds=folds, rows=None, sample=None), settings)
-        self._folds = folds
+                batches = [{fold: with_cholesky_root(each) for fold, each in batch.items()} for batch in batches]
+            dataset = Dataset(design, engine, source.limit, batches[0]).plus(batches[1])
+            self._train(dataset, settings)
+        self._folds = dataset.folds
         return self
 
-    def _train(self, training: Training, settings: Settings) -> None:
-        if not any(fold.rows for fold in training.folds):
+    def _train(self, dataset: Dataset, settings: Settings) -> None:
+        if not dataset.folds:
             raise InputError("Sample weights must contain at least one non-zero number.")
-        fitted = train(training, settings)
+        fitted = train(dataset, settings)
         self.model_ = Model(fitted)
         self.coef_ = fitted.linear.theta[1 : 1 + self.n_features_in_].copy()
         self.intercept_ = next(iter(fitted.coefficients.values())) if settings.columns.intercept else 0.0
@@ -185,5 +179,7 @@ class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         X, linear = self._features(X, reset=False), self.model_.fitted.linear
         if hasattr(X, "map_blocks"):
             return X.rechunk({1: -1}).map_blocks(functools.partial(_predict_rows, linear), drop_axis=1, dtype="f8")
-        with start_engine(self._settings()) as engine:
-            return np.concatenate(engine.map(functools.partial(_predict_span, linear, X), row_spans(X), READING_BYTES))
+        with start_engine(self._settings().resources) as engine:
+            return np.concatenate(
+                engine.map(functools.partial(_predict_span, linear, X), row_spans(X), CHUNK_TASK_BYTES)
+            )

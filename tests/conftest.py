@@ -63,12 +63,14 @@ def flights():
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Sizes so small that a few thousand rows take every out-of-core path."""
-    monkeypatch.setattr("lrpipe.data.storing.CHUNK_BYTES", 4096)
+    monkeypatch.setattr("lrpipe.data.store.CHUNK_BYTES", 4096)
     monkeypatch.setattr("lrpipe.data.shuffle.RUN_BYTES", 8192)
     monkeypatch.setattr("lrpipe.readers.text.slabs.SLAB_BYTES", 20_000)
     monkeypatch.setattr("lrpipe.readers.text.slabs.HEAD_BYTES", 5000)
     monkeypatch.setattr("lrpipe.readers.text.slabs.TAIL_BYTES", 1000)
-    monkeypatch.setattr("lrpipe.linalg.part.block_rows", lambda columns: 400)
+    monkeypatch.setattr("lrpipe.data.source.block_rows", lambda columns: 400)
+    monkeypatch.setattr("lrpipe.fitting.solvers.epochs.block_rows", lambda columns: 300)
+    monkeypatch.setattr("lrpipe.data.dask_arrays.JOINED_CELLS", 3000)
 
 
 @pytest.fixture(scope="session")

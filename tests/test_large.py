@@ -14,9 +14,10 @@ from helpers import assert_same, cli, run, stored, table, wait_for, write
 
 import lrpipe
 from lrpipe.compute import storage
-from lrpipe.compute.engine import MB, Engine
+from lrpipe.compute.engine import Engine
+from lrpipe.compute.memory import MB
 from lrpipe.kernels.panels import LEAST_ROWS_APART
-from lrpipe.options.groups import Settings
+from lrpipe.options.groups import Resources
 
 ROWS = 5 * LEAST_ROWS_APART + 7
 
@@ -144,7 +145,7 @@ def test_kernels_are_compiled_once_and_then_loaded_from_the_cache():
 
 def test_small_tasks_get_more_threads_than_large_ones_and_the_limit_is_named(monkeypatch, caplog):
     monkeypatch.setattr("lrpipe.compute.engine.ADVICE_SECONDS", 0)
-    engine, together = Engine(Settings().changed(threads=8)), threading.Barrier(8, timeout=60)
+    engine, together = Engine(Resources(threads=8)), threading.Barrier(8, timeout=60)
     assert sorted(engine.map(lambda _: together.wait(), range(8), 50 * MB)) == list(range(8))
     assert not caplog.text
     assert len(set(engine.map(lambda _: threading.get_ident(), range(40), 240 * MB))) <= 2

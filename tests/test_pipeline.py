@@ -11,9 +11,10 @@ from helpers import assert_same, retrain, run, snapshot, stored, table, write
 from scipy import stats
 
 import lrpipe
+from lrpipe.data.stored import StoredDataset
 from lrpipe.design.terms import choose_terms
 from lrpipe.fitting.curves import SIZES, curve_shares
-from lrpipe.linalg.block import Block
+from lrpipe.linalg.labels import Labels
 from lrpipe.workspace.update import updating
 
 
@@ -88,14 +89,13 @@ def test_curves_equal_refits_on_the_same_rows(small_chunks):
     result = run(target="y", features="a,b")
     curve = result["learning_curve"]
     with updating("ws", None, {}) as update:
+        dataset = StoredDataset(update.pool)
 
         def rows(fold, share):
-            strips = update.pool.rows([fold], 0, share).strips
-            blocks = [block for strip in strips for part in strip for block in part.blocks()]
-            return Block.join(blocks).values if blocks else np.empty((0, 3))
+            return dataset.select([fold]).between(0, share).arrays(Labels())[0].compute()
 
-        terms = len(choose_terms(update.design, update.totals.groups[0], False))
-        for i, share in enumerate(curve_shares(update.pool.training_rows, terms, SIZES)):
+        terms = len(choose_terms(update.design, dataset.moments, False))
+        for i, share in enumerate(curve_shares(dataset.rows, terms, SIZES)):
             costs = []
             for k in range(5):
                 fitted = np.concatenate([rows(j, share) for j in range(5) if j != k])
@@ -135,7 +135,7 @@ def test_a_million_rows_reach_a_plateau_and_max_rows_acts_on_it():
 @pytest.mark.parametrize("sampled", [False, True])
 def test_scores_are_those_of_the_held_out_rows(sampled, monkeypatch):
     if sampled:
-        monkeypatch.setattr("lrpipe.data.stored.SAMPLE_CELLS", 3000)
+        monkeypatch.setattr("lrpipe.data.pool.SAMPLE_CELLS", 3000)
     write(table(20_000), "data/a.parquet")
     result = run(target="y", features="a,b")
     training, test = stored(), stored(held_out=True)

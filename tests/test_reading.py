@@ -340,7 +340,7 @@ def test_input_past_a_limit_is_refused(monkeypatch):
 
 def test_a_parquet_file_decoded_a_few_columns_at_a_time(clean, monkeypatch):
     monkeypatch.setattr("lrpipe.readers.parquet.PAGE_BYTES", 10)
-    monkeypatch.setattr("lrpipe.readers.parquet.OPEN_PAGE_BYTES", 30)
+    monkeypatch.setattr("lrpipe.compute.memory.OPEN_PAGE_BYTES", 30)
     monkeypatch.setattr("lrpipe.readers.parquet.HUGE_GROUP_ROWS", 100)
     assert_same(lrpipe.fit(save(FORMS["Parquet"]), target="y"), clean)
     np.testing.assert_array_equal(clean.predict("table.dat"), clean.predict(FRAME))

@@ -50,7 +50,7 @@ def test_twelve_months_of_flights_equal_a_fresh_run(flights):
 def test_a_retrain_reads_only_the_new_drop(monkeypatch):
     start(5, alpha=0.1)
     opened, arrays = set(), StoredDrop.moments
-    monkeypatch.setattr(StoredDrop, "moments", lambda drop: opened.add(drop.name) or arrays(drop))
+    monkeypatch.setattr(StoredDrop, "moments", lambda drop, *folds: opened.add(drop.name) or arrays(drop, *folds))
     write(table(seed=9), "data/9.csv")
     result = retrain()
     assert (opened, result["seconds"]["curves"]) == ({"9.csv"}, 0)

@@ -1,15 +1,17 @@
 """The engine on a Dask distributed cluster."""
 
 import contextlib
+import functools
 import importlib
-import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from lrpipe.compute import storage
-from lrpipe.compute.engine import Engine, single_threaded_blas
+from threadpoolctl import ThreadpoolController
+
+from lrpipe.compute import blas, storage
+from lrpipe.compute.engine import Engine, Graph
 from lrpipe.errors import InputError, StorageError, require
-from lrpipe.options.groups import Settings
+from lrpipe.options.groups import Resources
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -20,8 +22,8 @@ CONNECT_SECONDS = 10
 class ClusterEngine(Engine):
     local = False
 
-    def __init__(self, settings: Settings, client: Any) -> None:
-        super().__init__(settings)
+    def __init__(self, resources: Resources, under_prefect: bool, client: Any) -> None:
+        super().__init__(resources, under_prefect)
         self._client = client
         try:
             client.wait_for_workers(1, timeout=CONNECT_SECONDS)
@@ -54,11 +56,9 @@ class ClusterEngine(Engine):
                     "host mounts at the same path, or a URL with its credentials in the workers' environment."
                 )
 
-    def hold(self, load: Callable[[T], T], items: Sequence[T], size: int, mapped: bool) -> Sequence[T]:
+    def persist(self, array: Any, size: int) -> Any:
         # Results of tasks, unlike scattered data, are computed again if their worker dies.
-        if size > 0.4 * self._worker_bytes:
-            return items
-        return list(self._client.map(load, list(items), pure=False))
+        return self._client.persist(array) if size <= 0.4 * self._worker_bytes else array
 
     def room(self, task_bytes: int) -> int:
         return 0  # results would travel
@@ -67,26 +67,27 @@ class ClusterEngine(Engine):
     def streaming(self, function: Callable[[T], R], items: Sequence[T], task_bytes: int) -> Iterator[Iterable[R]]:
         yield self.map(function, items)
 
-    def _runner(self) -> Callable[[Any, Any], Any]:
-        return _run_on_worker
+    def task(self, function: Callable[[T], R]) -> Callable[[T], R]:
+        return functools.partial(_run_on_worker, function)
 
-    def _argument(self, item: object) -> object:
-        from dask.task_spec import TaskRef
-
-        return item if isinstance(item, TaskRef) else super()._argument(item)
-
-    def _compute(self, graph: dict[Any, Any], key: Any, task_bytes: int) -> Any:
+    def compute(self, graph: Graph, keys: Any, task_bytes: int, tasks: int) -> Any:
         from distributed import KilledWorker
 
         try:
-            return self._client.get(graph, key)
-        except KilledWorker as error:
-            raise StorageError(f"Workers keep dying; check their memory and logs. {error}") from None
+            return self._client.get(graph, keys)
+        except KilledWorker:
+            raise StorageError("Workers keep dying. Check their memory and their logs.") from None
 
 
-def _run_on_worker(function: Callable[[Any], Any], item: Any) -> Any:
-    single_threaded_blas()  # left in force, since other tasks of this worker are running under it
-    return function(item)
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    importlib.import_module("scipy.linalg")  # so that its BLAS is among them
+    return ThreadpoolController()
+
+
+def _run_on_worker(function: Callable[[T], R], item: T) -> R:
+    with blas.single_threaded(_thread_pools()):
+        return function(item)
 
 
 def _first_hidden(urls: list[str]) -> str | None:
@@ -99,24 +100,19 @@ def _first_hidden(urls: list[str]) -> str | None:
 
 
 @contextlib.contextmanager
-def connect(settings: Settings) -> Iterator[Engine | None]:
+def connect(resources: Resources, under_prefect: bool) -> Iterator[Engine]:
     require("distributed", "cluster", "--scheduler")
     import distributed
 
-    if settings.resources.scheduler is None:
-        try:
-            active = distributed.default_client()
-        except ValueError:
-            active = None
-        yield active and ClusterEngine(settings, active)
+    if resources.scheduler is None:
+        yield ClusterEngine(resources, under_prefect, distributed.default_client())
         return
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
     try:
-        client = distributed.Client(settings.resources.scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
-    except (OSError, TypeError, ValueError, RuntimeError) as error:
+        client = distributed.Client(resources.scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, TypeError, ValueError, RuntimeError):
         raise InputError(
-            f"Cannot reach a Dask scheduler at {settings.resources.scheduler} ({error}). "
-            "Check the address and that `dask scheduler` is running."
+            f"Cannot reach a Dask scheduler at {resources.scheduler}. "
+            "Check the address, its TLS settings, and that `dask scheduler` is running."
         ) from None
     with client:
-        yield ClusterEngine(settings, client)
+        yield ClusterEngine(resources, under_prefect, client)

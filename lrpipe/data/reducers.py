@@ -1,104 +1,124 @@
-"""Passes over the rows, each a Dask map-reduce."""
+"""The one kind of pass: a state for each block of rows, and a way to merge states."""
 
-import functools
 import itertools
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Protocol, TypeVar
 
-from lrpipe.compute import progress
-from lrpipe.compute.engine import Engine
-from lrpipe.linalg.block import Block, Layout
-from lrpipe.linalg.labels import Labels
-from lrpipe.linalg.moments import Moments, merge_moments, moments_of
-from lrpipe.linalg.part import Bundle, Loaded, Part, bundled, task_bytes_of, task_rows
+import numpy as np
+import xxhash
 
-R = TypeVar("R")
+from lrpipe.arrays import Array
+from lrpipe.compute.engine import chained
+from lrpipe.compute.memory import TASK_BYTES
+from lrpipe.linalg.basis import Basis
+from lrpipe.linalg.block import Block, slices
+from lrpipe.linalg.moments import Moments, merge_moments, moments_of, triangle
 
-
-class Rows:
-    """Rows that can be read again. `strips` holds, for each drop, its parts in stored order."""
-
-    def __init__(self, engine: Engine, layout: Layout, strips: Sequence[Sequence[Part]], mapped: bool = True) -> None:
-        self.engine, self.layout, self.strips, self._mapped = engine, layout, strips, mapped
-        parts = [part for strip in strips for part in strip]
-        self.count, self.task_bytes = sum(part.rows for part in parts), task_bytes_of(parts)
-        self.task_rows = task_rows(layout)
-        self._tasks: Sequence[Part] = [Bundle(group) for group in bundled(parts, self.task_rows)]
-        self.passes = 0
-
-    def reduce(
-        self, label: str, function: Callable[[Iterator[Block]], R], merge: Callable[[list[R]], R], least_bytes: int = 0
-    ) -> R:
-        """`least_bytes` is for a function that needs more memory than reading does."""
-        self.passes += 1
-        with progress.activity(label, self.count):
-            each = functools.partial(_on_blocks, function)
-            return self.engine.reduce(each, self._tasks, merge, max(self.task_bytes, least_bytes))
-
-    def hold(self, labels: Labels) -> None:
-        """Prepare for many passes: keep the rows in memory or on the workers, if that helps and they fit."""
-        size = self.count * self.layout.row_bytes(8)
-        self._tasks = self.engine.hold(functools.partial(_load, labels), self._tasks, size, self._mapped)
-
-    def moments(self, limit: int) -> Moments:
-        summarise = functools.partial(summarise_blocks, self.layout, limit)
-        moments: Moments = self.reduce("Moments", summarise, functools.partial(merge_moments, limit=limit))
-        return moments
+S = TypeVar("S")
 
 
-def _on_blocks(function: Callable[[Iterator[Block]], R], part: Part) -> R:
-    return function(part.blocks())
+class Reducer(Protocol[S]):
+    """It must be picklable, and give the same state for the same block wherever it runs."""
+
+    def of(self, block: Block) -> S: ...
+
+    def merge(self, states: list[S]) -> S:
+        """`states` are in the order of their rows."""
+
+    @property
+    def task_bytes(self) -> int:
+        """What a task needs, where that is more than reading its rows does."""
+        return 0
 
 
-def _load(labels: Labels, part: Part) -> Part:
-    return Loaded(tuple(block.recoded(labels).copy() for block in part.blocks()))
+def accumulated(reducer: Reducer[S], states: Iterable[S]) -> list[S]:
+    """A stream of states, merged two at a time so that memory stays bounded: one state, or none."""
+    held: list[S] = []
+    for state in states:
+        held = [reducer.merge([*held, state])] if held else [state]
+    return held
 
 
-def coalesced(blocks: Iterable[Block]) -> Iterator[Block]:
-    """The same rows, with runs of tiny blocks joined so that they pay for one block's overhead."""
-    waiting: list[Block] = []
-    for block in blocks:
-        tiny = len(block) * block.layout.width < 50_000
-        if waiting and (not tiny or block.discount != waiting[0].discount or len(waiting) == 40):
-            yield replace(Block.join(waiting), discount=waiting[0].discount)
-            waiting = []
-        if tiny:
-            waiting.append(block)
-        else:
-            yield block
-    if waiting:
-        yield replace(Block.join(waiting), discount=waiting[0].discount)
+@dataclass(frozen=True)
+class MomentsOf(Reducer[Moments]):
+    limit: int  # the most columns whose products are all kept
+    rooted: bool = False  # whether to keep their QR factor too
+
+    def of(self, block: Block) -> Moments:
+        moments = moments_of(block, self.limit)
+        return replace(moments, root=Root(moments.basis).of(block)) if self.rooted else moments
+
+    def merge(self, states: list[Moments]) -> Moments:
+        return states[0] if len(states) == 1 else merge_moments(states, self.limit)
 
 
-def summarise_blocks(layout: Layout, limit: int, blocks: Iterable[Block]) -> Moments:
-    each = (moments_of(block, limit) for block in coalesced(filter(len, blocks)))
-    return accumulate(each, limit) or _no_moments(layout)
+@dataclass(frozen=True)
+class Root(Reducer[Array]):
+    """R, of shape (columns, columns), such that RᵀR is the weighted Gram matrix: a tall-skinny QR factorisation."""
+
+    basis: Basis
+    task_bytes = TASK_BYTES
+
+    def of(self, block: Block) -> Array:
+        upper = np.zeros((1, self.basis.size))
+        for rows in slices([block], self.basis.size):
+            upper = triangle([upper, self.basis.expand(rows) * np.sqrt(rows.weights_or_ones())[:, None]])
+        return upper
+
+    def merge(self, states: list[Array]) -> Array:
+        return triangle(states)
 
 
-@functools.lru_cache(maxsize=1)
-def _no_moments(layout: Layout) -> Moments:
-    """Shared, since even moments of no rows hold a whole Gram matrix."""
-    return moments_of(Block.empty(layout), sys.maxsize)
+@dataclass(frozen=True)
+class RandomRows(Reducer[list[Block]]):
+    """Each row with probability `share`. The draw depends only on the block."""
+
+    share: float
+
+    def of(self, block: Block) -> list[Block]:
+        random = np.random.default_rng([len(block), xxhash.xxh32_intdigest(block.target[:64].astype("f8").tobytes())])
+        chosen = random.choice(len(block), random.binomial(len(block), self.share), replace=False, shuffle=False)
+        return [block.take(np.sort(chosen)).compacted()]
+
+    def merge(self, states: list[list[Block]]) -> list[Block]:
+        return chained(states)
 
 
-def accumulate(many: Iterable[Moments], limit: int) -> Moments | None:
-    """Merge a stream of moments a few at a time, so that memory stays bounded."""
-    held: list[Moments] = []
-    for each in many:
-        held.append(each)
-        if len(held) >= (2 if each.wide else 8):
-            held = [merge_moments(held, limit)]
-    return merge_moments(held, limit) if len(held) > 1 else held[0] if held else None
+@dataclass(frozen=True)
+class ByFold(Reducer[dict[int, S]], Generic[S]):
+    """A state for each fold that has rows. Rows that are not split are all in fold 0."""
+
+    each: Reducer[S]
+
+    def of(self, block: Block) -> dict[int, S]:
+        if block.folds is None:
+            return {0: self.each.of(block)}
+        block = in_fold_order(block)
+        assert block.folds is not None
+        bounds = np.searchsorted(block.folds, np.arange(int(block.folds.max(initial=0)) + 2, dtype=np.uint8))
+        spans = enumerate(itertools.pairwise(bounds))
+        return {fold: self.each.of(block.slice(start, stop)) for fold, (start, stop) in spans if stop > start}
+
+    def merge(self, states: list[dict[int, S]]) -> dict[int, S]:
+        folds = sorted({fold for state in states for fold in state})
+        return {fold: self.each.merge([state[fold] for state in states if fold in state]) for fold in folds}
 
 
-def add_up(results: list[tuple[Any, ...]]) -> tuple[Any, ...]:
-    """Merge results that are tuples of sums."""
-    return tuple(sum(parts[1:], parts[0]) for parts in zip(*results))
+def in_fold_order(block: Block) -> Block:
+    if block.folds is None or (block.folds[:-1] <= block.folds[1:]).all():
+        return block
+    return block.take(np.argsort(block.folds, kind="stable"))
 
 
-def merge_groups(limit: int, results: list[list[Moments]]) -> list[Moments]:
-    """Merge lists of moments, one for each fold, position by position. A list may lack the last folds."""
-    groups = (list(filter(None, group)) for group in itertools.zip_longest(*results))
-    return [accumulate((each for each in group if each.rows), limit) or group[0] for group in groups]
+@dataclass(frozen=True)
+class Together(Reducer[tuple[Any, ...]]):
+    """Several reducers in one pass."""
+
+    reducers: Sequence[Reducer[Any]]
+
+    def of(self, block: Block) -> tuple[Any, ...]:
+        return tuple(reducer.of(block) for reducer in self.reducers)
+
+    def merge(self, states: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+        return tuple(reducer.merge(list(own)) for reducer, own in zip(self.reducers, zip(*states)))

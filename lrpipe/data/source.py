@@ -1,101 +1,95 @@
-"""One pass over sources for their moments and a sample, which may also spool the rows for further passes."""
+"""A data set that reads its files or arrays again for every pass."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 
-from lrpipe.arrays import Array
-from lrpipe.compute import progress, storage
-from lrpipe.compute.engine import Engine
-from lrpipe.data.reducers import Rows, merge_groups, summarise_blocks
-from lrpipe.data.spool import Spooled, with_shared_codes
-from lrpipe.data.stored import SAMPLE_CELLS, SAMPLE_ROWS, TRAINING
+from lrpipe.compute import progress
+from lrpipe.compute.engine import Engine, chained
+from lrpipe.data.dataset import Dataset
+from lrpipe.data.reducers import ByFold, MomentsOf, RandomRows, Reducer, Together, accumulated
 from lrpipe.design.design import Design
 from lrpipe.design.encoder import Tally
-from lrpipe.fitting.train import Training
-from lrpipe.linalg.block import Block, Layout
-from lrpipe.linalg.labels import Labels
-from lrpipe.linalg.moments import Moments
-from lrpipe.linalg.part import bundled
-from lrpipe.readers.parts import EncodedPart
+from lrpipe.linalg.block import Block, block_rows
+from lrpipe.readers.parts import Part, task_bytes_of
+
+S = TypeVar("S")
+
+SAMPLE_ROWS = 20_000
+SAMPLE_CELLS = 1_100_000
+TINY_CELLS = 50_000  # blocks under this are joined, so that they pay for one block's overhead
+JOINED_BLOCKS = 64
 
 
-@dataclass(eq=False)
-class Summary:
-    folds: list[Moments] = field(default_factory=list)
-    tally: Tally = field(default_factory=Tally)
-    sample: list[Block] = field(default_factory=list)
-    spooled: list[list[Spooled]] = field(default_factory=list)  # by task
-    clusters: list[Labels] = field(default_factory=list)  # of the spooled rows, since moments do not keep them
+class SourceDataset(Dataset):
+    has_rows = True
+
+    def __init__(self, design: Design, engine: Engine, parts: Sequence[Part], limit: int = 0) -> None:
+        super().__init__(design, engine, limit)
+        self._parts = parts
+        self.estimated_rows = sum(part.rows for part in parts)
+
+    def summarise(self, *further: Reducer[Any]) -> tuple[Any, ...]:
+        """The first pass, for the moments and a sample. It returns the states of any `further` reducers."""
+        rows = min(SAMPLE_ROWS, SAMPLE_CELLS // self.design.layout.width)
+        sampler = RandomRows(min(1.0, rows / max(self.estimated_rows, 1)))
+        folds, sample, *states = self.reduce("Reading", Together([ByFold(MomentsOf(self.limit)), sampler, *further]))
+        self._folds = {fold: moments for fold, moments in folds.items() if moments.rows}
+        self._sample = Block.join(sample)
+        self.passes = 0
+        return tuple(states)
+
+    def reduce(self, label: str, reducer: Reducer[S]) -> S:
+        layout = self.design.layout
+        tasks = _bundled(self._parts, 3 * block_rows(layout.width + layout.code_width))
+        task_bytes = max(task_bytes_of(self._parts), reducer.task_bytes)
+        with progress.activity(label, self.estimated_rows):
+            states, self.tally = self.engine.reduce(
+                functools.partial(_read, reducer), tasks, functools.partial(_merge, reducer), task_bytes
+            )
+        self.passes += 1
+        return states[0] if states else reducer.of(Block.empty(layout))
 
 
-@dataclass(frozen=True)
-class Summariser:
-    layout: Layout
-    limit: int
-    folds: int
-    share: float  # of the rows that go to the sample
-    spool: str | None
+def _read(reducer: Reducer[S], parts: list[Part]) -> tuple[list[S], Tally]:
+    tally = Tally()
+    blocks = _coalesced(block for part in parts for block in part.blocks(tally))
+    return accumulated(reducer, map(reducer.of, blocks)), tally
 
-    def __call__(self, task: tuple[int, Sequence[EncodedPart]]) -> Summary:
-        summary = Summary(spooled=[[]])
-        read = self._read(*task, summary)
-        if self.folds == 1:
-            summary.folds = [self._moments(block for block, _ in read)]
+
+def _merge(reducer: Reducer[S], results: list[tuple[list[S], Tally]]) -> tuple[list[S], Tally]:
+    states = chained([own for own, _ in results])
+    return [reducer.merge(states)] if states else [], Tally.sum(tally for _, tally in results)
+
+
+def _bundled(parts: Sequence[Part], rows: int) -> list[list[Part]]:
+    """Consecutive parts, grouped until they have so many rows."""
+    groups: list[list[Part]] = [[]]
+    for part in parts:
+        if sum(each.rows for each in groups[-1]) >= rows or len(groups[-1]) >= JOINED_BLOCKS:
+            groups.append([])
+        groups[-1].append(part)
+    return groups
+
+
+def _coalesced(blocks: Iterable[Block]) -> Iterator[Block]:
+    waiting: list[Block] = []
+    for block in blocks:
+        is_tiny = len(block) * block.layout.width < TINY_CELLS
+        if waiting and (not is_tiny or len(waiting) == JOINED_BLOCKS):
+            yield _joined(waiting)
+            waiting = []
+        if is_tiny:
+            waiting.append(block)
         else:
-            summary.folds = [self._moments([])] * self.folds
-            for block, groups in read:
-                each = [self._moments([block.take(np.flatnonzero(groups == k))]) for k in range(self.folds)]
-                summary.folds = merge_groups(self.limit, [summary.folds, each])
-        return summary
-
-    def _moments(self, blocks: Iterable[Block]) -> Moments:
-        return summarise_blocks(self.layout, self.limit, blocks)
-
-    def _read(self, task: int, parts: Sequence[EncodedPart], summary: Summary) -> Iterator[tuple[Block, Array | None]]:
-        [spooled] = summary.spooled
-        for part in parts:
-            random = np.random.default_rng([part.first_row, part.rows])
-            for block, groups in part.encoded(summary.tally):
-                count = random.binomial(len(block), self.share)
-                chosen = np.sort(random.choice(len(block), count, replace=False, shuffle=False))
-                summary.sample.append(block.take(chosen).compacted())
-                if self.spool:
-                    spooled.append(Spooled.write(f"{self.spool}/{task}-{len(spooled)}", block))
-                    summary.clusters = _united([*summary.clusters, block.cluster_labels])
-                yield block, groups
-
-    def merge(self, many: list[Summary]) -> Summary:
-        return Summary(
-            merge_groups(self.limit, [each.folds for each in many]),
-            Tally.sum(each.tally for each in many),
-            [block for each in many for block in each.sample],
-            [task for each in many for task in each.spooled],
-            _united([labels for each in many for labels in each.clusters]),
-        )
+            yield block
+    if waiting:
+        yield _joined(waiting)
 
 
-def _united(many: list[Labels]) -> list[Labels]:
-    return [Labels.union(many)] if many else []
-
-
-def summarise(
-    design: Design, parts: Sequence[EncodedPart], folds: int, limit: int, engine: Engine, spool: str | None = None
-) -> Training:
-    """Further passes read the parts again, or the copy that this one leaves in the folder `spool`."""
-    layout, rows = design.layout, Rows(engine, design.layout, [parts])
-    share = min(1.0, min(SAMPLE_ROWS[TRAINING], SAMPLE_CELLS // 4 // layout.width) / max(rows.count, 1))
-    summariser, tasks = Summariser(layout, limit, folds, share, spool), list(enumerate(bundled(parts, rows.task_rows)))
-    with progress.activity("Reading", rows.count):
-        found = engine.reduce(summariser, tasks, summariser.merge, rows.task_bytes)
-    if spool:
-        labels = Labels.union([fold.basis.labels for fold in found.folds])
-        if layout.clustered and found.clusters:
-            labels = Labels([*labels.lists, *found.clusters[0].lists])
-        recoded = engine.map(functools.partial(with_shared_codes, labels), [task for task in found.spooled if task])
-        strip = [replace(each, labels=labels) for task in recoded for each in task]
-        rows = Rows(engine, layout, [strip], mapped=not storage.is_remote(spool))
-    sample = Block.join(found.sample) if found.sample else Block.empty(layout)
-    return Training(design, found.folds, limit, rows, sample, found.tally, copied=bool(spool))
+def _joined(blocks: list[Block]) -> Block:
+    folds = [block.folds for block in blocks if block.folds is not None]
+    return replace(Block.join(blocks), folds=np.concatenate(folds) if folds else None)

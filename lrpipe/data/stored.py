@@ -1,167 +1,136 @@
-"""The drops that a model learns from, taken together: their rows, moments and samples."""
+"""A data set of stored rows: Dask arrays over the Zarr chunks of some drops."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from lrpipe.arrays import Array, as_json, from_json
-from lrpipe.compute import storage
-from lrpipe.compute.engine import Engine
-from lrpipe.data.chunks import READING_BYTES
-from lrpipe.data.drop import Slice, StoredDrop, joined, read_slices
-from lrpipe.data.grouped import moments_by_group
-from lrpipe.data.reducers import Rows, merge_groups
-from lrpipe.kernels.sampling import FOLDS, GROUPS, TEST, hash_text
-from lrpipe.linalg.block import Block, Layout
+from lrpipe.compute import progress, storage
+from lrpipe.compute.memory import CHUNK_TASK_BYTES
+from lrpipe.data.dask_arrays import LazyBlock, RowArrays, StoredBlock, in_blocks, lazy_blocks, reduce_blocks, state_of
+from lrpipe.data.dataset import Dataset, Folds
+from lrpipe.data.pool import HELD_OUT, TRAINING, Pool
+from lrpipe.data.reducers import ByFold, MomentsOf, Reducer
+from lrpipe.design.encoder import Tally
+from lrpipe.linalg.block import Block
 from lrpipe.linalg.labels import Labels
-from lrpipe.linalg.moments import Moments
 
-TRAINING = tuple(range(FOLDS))
-SAMPLE_ROWS = {TRAINING: 20_000, (TEST,): 200_000}
-SAMPLE_CELLS = 4_400_000
+if TYPE_CHECKING:
+    import dask.array as da
 
-
-@dataclass(frozen=True, eq=False)
-class Sample:
-    """A uniform sample: the leading rows of some groups of every drop."""
-
-    block: Block
-    counts: Array  # drops × groups
-
-    def drop_of_rows(self) -> Array:
-        return np.repeat(np.arange(len(self.counts)), self.counts.sum(axis=1))
-
-    def cut(self, counts: Array) -> Block:
-        """The smaller sample with these counts."""
-        starts = np.cumsum(self.counts) - self.counts.ravel()
-        offsets = starts - (np.cumsum(counts) - counts.ravel())
-        return self.block.take(np.arange(counts.sum()) + np.repeat(offsets, counts.ravel()))
+S = TypeVar("S")
 
 
-@dataclass(frozen=True, eq=False)
-class Totals:
-    """All that a retrain needs to know about earlier drops."""
+class StoredDataset(Dataset):
+    """The rows of some folds of a pool, between two shares of their stored order, which is random."""
 
-    keys: list[str]
-    factors: Array
-    groups: list[Moments]
-    samples: list[Sample]  # of training rows, and of held-out rows
+    has_rows = True
 
-    def to_arrays(self) -> dict[str, Array]:
-        arrays = {"keys": as_json(self.keys), "factors": self.factors}
-        for group, moments in enumerate(self.groups):
-            arrays |= moments.to_arrays(f"{group}.")
-        for side, (block, counts) in enumerate((each.block, each.counts) for each in self.samples):
-            named = {"values": block.values, "codes": block.codes, "labels": as_json(block.labels.to_lists())}
-            arrays |= {f"{side}.{name}": array for name, array in (named | {"counts": counts}).items()}
-        return arrays
+    def __init__(self, pool: Pool, folds: Sequence[int] = TRAINING, start: float = 0.0, stop: float = 1.0) -> None:
+        super().__init__(pool.design, pool.engine, pool.limit)
+        self.pool = pool
+        self._selected = tuple(folds)
+        self._start = start
+        self._stop = stop
+        self.rows = int((pool.quotas(stop) - pool.quotas(start))[:, self._selected].sum())
+        stored = (drop.contents for drop in pool.drops)
+        self.tally = Tally.sum(Tally(Counter(each.dropped), Counter(each.missing)) for each in stored)
 
-    @classmethod
-    def from_arrays(cls, layout: Layout, arrays: dict[str, Array]) -> "Totals":
-        samples = []
-        for side in range(2):
-            values, codes, labels, counts = (arrays[f"{side}.{n}"] for n in ("values", "codes", "labels", "counts"))
-            samples.append(Sample(Block(layout, (values,), codes, Labels.from_lists(from_json(labels))), counts))
-        groups = [Moments.from_arrays(layout, arrays, f"{group}.") for group in range(GROUPS)]
-        return cls(from_json(arrays["keys"]), arrays["factors"], groups, samples)
+    def select(self, folds: Collection[int]) -> "StoredDataset":
+        return StoredDataset(self.pool, sorted(folds), self._start, self._stop)
 
+    def between(self, start: float, stop: float) -> "StoredDataset":
+        """The rows between two shares of these. Any leading share is a uniform sample."""
+        length = self._stop - self._start
+        return StoredDataset(self.pool, self._selected, self._start + start * length, self._start + stop * length)
 
-class Pool:
-    """Drops in order of arrival. A drop's factor multiplies the weights of its rows."""
-
-    def __init__(self, engine: Engine, drops: Sequence[StoredDrop], factors: Array, limit: int) -> None:
-        self.engine, self.drops, self.factors, self.limit = engine, drops, factors, limit
-        self.layout = drops[0].layout
-        self.counts = np.array([drop.contents.groups for drop in drops])
-        # A fixed dither for each drop and group keeps small ones in small samples.
-        salts = np.array([hash_text(drop.key) / 2**64 for drop in drops])
-        self._dither = (salts[:, None] + np.arange(GROUPS) * 0.6180339887498949) % 1
+    def head(self, rows: int) -> "StoredDataset":
+        """A uniform sample of exactly so many rows, or all."""
+        low, high = 0.0, 1.0
+        for _ in range(60 if rows < self.rows else 0):
+            middle = (low + high) / 2
+            if self.pool.quotas(middle)[:, self._selected].sum() < rows:
+                low = middle
+            else:
+                high = middle
+        return self.between(0.0, high)
 
     @property
-    def training_rows(self) -> int:
-        return int(self.counts[:, :FOLDS].sum())
+    def folds(self) -> Folds:
+        """Whole folds have their moments in the pool, unless those were stored under a smaller limit."""
+        if self._folds is None:
+            is_whole = (self._start, self._stop) == (0, 1)
+            known = {fold: each for fold, each in self.pool.folds.items() if fold in self._selected} if is_whole else {}
+            self._folds = known if is_whole and not self._could_be_complete(known) else self._read_folds()
+        return self._folds
 
-    def quotas(self, share: float) -> Array:
-        """How many leading rows of each drop's groups make `share` of all. A larger share never takes fewer."""
-        return np.asarray(np.minimum(self.counts, self.counts * share + self._dither), np.int64)
+    def _could_be_complete(self, folds: Folds) -> bool:
+        if all(each.complete for each in folds.values()) or max(each.used_size for each in folds.values()) > self.limit:
+            return False
+        labels = Labels.union([each.without_unused_levels().basis.labels for each in folds.values()])
+        return sum(labels.sizes) + max(each.basis.dense for each in folds.values()) <= self.limit
 
-    def share_of(self, rows: int) -> float:
-        """The share that takes exactly `rows` training rows."""
-        low, high = 0.0, 1.0
-        for _ in range(60):
-            middle = (low + high) / 2
-            low, high = (middle, high) if self.quotas(middle)[:, :FOLDS].sum() < rows else (low, middle)
-        return high
+    def _read_folds(self) -> Folds:
+        folds = self.reduce("Moments", ByFold(MomentsOf(self.limit))) if self.rows else {}
+        self.passes = 0
+        return folds
 
-    def _strips(self, groups: Sequence[int], start: float, stop: float, first: int = 0) -> list[list[Slice]]:
-        spans = zip(self.drops, self.factors.tolist(), self.quotas(start).tolist(), self.quotas(stop).tolist())
-        return [
-            joined([each for g in groups for each in drop.slices(g, starts[g], stops[g], factor)])
-            for drop, factor, starts, stops in list(spans)[first:]
-        ]
+    @property
+    def sample(self) -> Block:
+        return self._sample or self.pool.sample(HELD_OUT if self._selected == HELD_OUT else TRAINING).block
 
-    def rows(self, groups: Sequence[int], start: float = 0.0, stop: float = 1.0) -> Rows:
-        """The rows of these groups between two shares of their stored order."""
-        mapped = not storage.is_remote(self.drops[0].url)
-        return Rows(self.engine, self.layout, self._strips(groups, start, stop), mapped)
+    def summarised_by(self, source: Dataset) -> "StoredDataset":
+        """Take the moments, sample and tally of the data set that this one is a copy of."""
+        self._folds = source.folds
+        self._sample = source.sample
+        self.tally = source.tally
+        return self
 
-    def read_moments(self, groups: Sequence[int], start: float = 0.0, stop: float = 1.0) -> list[Moments]:
-        """For each of these groups, the moments of those rows, by reading them."""
-        by_drop = list(zip(*(self._strips([group], start, stop) for group in groups)))
-        return moments_by_group(by_drop, self.layout, self.limit, self.engine)
+    @functools.cached_property
+    def _stored(self) -> list[StoredBlock]:
+        return in_blocks(self.pool.slices(self._selected, self._start, self._stop), self.design.layout)
 
-    def _reusable(self, earlier: Totals | None) -> Totals | None:
-        """Earlier totals serve if their drops are the first of these, weighted in the same proportions."""
-        if earlier is None or earlier.keys != [drop.key for drop in self.drops[: len(earlier.keys)]]:
-            return None
-        ours = self.factors[: len(earlier.keys)]
-        return (
-            earlier if np.allclose(ours, earlier.factors * ours.max() / earlier.factors.max(), 1e-12, 1e-300) else None
-        )
+    @functools.cached_property
+    def _blocks(self) -> "da.Array":
+        return RowArrays(self._stored, self.design.layout).blocks()
 
-    def moments(self, earlier: Totals | None = None) -> list[Moments]:
-        """For each group. Only drops that `earlier` lacks are read."""
-        earlier, merged = self._reusable(earlier), []
-        if earlier:
-            scale = self.factors[: len(earlier.keys)].max() / earlier.factors.max()
-            merged.append([moments.scaled(scale) for moments in earlier.groups])
-        merge = functools.partial(merge_groups, self.limit)
-        if new := list(zip(self.drops, self.factors.tolist()))[len(earlier.keys) if earlier else 0 :]:
-            # A tree keeps many drops' moments waiting, so wide ones go into one running total instead.
-            tasks = [new] if len(new) == 1 or new[0][0].moments([0])[0].wide else [[each] for each in new]
-            merged.append(self.engine.reduce(functools.partial(_total, self.limit), tasks, merge, READING_BYTES))
-        groups = merge(merged)
-        # Moments stored under a smaller limit may lack products that now fit.
-        if all(each.complete for each in groups) or max(each.used_size for each in groups) > self.limit:
-            return groups
-        levels = sum(Labels.union([each.without_unused_levels().basis.labels for each in groups]).sizes)
-        return self.read_moments(range(GROUPS)) if levels + groups[0].basis.dense <= self.limit else groups
+    def reduce(self, label: str, reducer: Reducer[S]) -> S:
+        self.passes += 1
+        with progress.activity(label, self.rows):
+            if not self._stored or (len(self._stored) == 1 and self._is_mapped):  # too little for a graph to repay
+                state: S = state_of(
+                    reducer, self._stored[0].block() if self._stored else Block.empty(self.design.layout)
+                )
+            else:
+                state = reduce_blocks(self._blocks, reducer, self.engine, max(CHUNK_TASK_BYTES, reducer.task_bytes))
+        return state
 
-    def sample(self, groups: tuple[int, ...], earlier: Sample | None = None) -> Sample:
-        most = min(SAMPLE_ROWS[groups], SAMPLE_CELLS // (self.layout.width + self.layout.code_width))
-        share = min(1.0, most / max(self.counts[:, groups].sum(), 1))
-        counts, known = self.quotas(share)[:, groups], len(earlier.counts) if earlier else 0
-        blocks = [earlier.cut(counts[:known])] if earlier else []
-        strips = [strip for strip in self._strips(groups, 0.0, share, known) if strip]
-        blocks += self.engine.map(_copy_rows, strips, READING_BYTES)
-        return Sample(Block.join(blocks) if blocks else Block.empty(self.layout), counts)
+    @property
+    def _is_mapped(self) -> bool:
+        return self.engine.local and not storage.is_remote(self.pool.drops[0].url)
 
-    def totals(self, earlier: Totals | None = None) -> Totals:
-        known: Sequence[Sample | None] = found.samples if (found := self._reusable(earlier)) else [None, None]
-        samples = [self.sample(groups, each) for groups, each in zip(SAMPLE_ROWS, known)]
-        return Totals([drop.key for drop in self.drops], self.factors, self.moments(earlier), samples)
+    def hold(self) -> None:
+        """Keep the rows in memory or on the workers, if that helps and they fit."""
+        if not self._is_mapped:
+            self._blocks = self.engine.persist(self._blocks, self.rows * self.design.layout.row_bytes(8))
 
-    def only(self, keys: set[str]) -> "Pool | None":
-        chosen = [i for i, drop in enumerate(self.drops) if drop.key in keys]
-        return Pool(self.engine, [self.drops[i] for i in chosen], self.factors[chosen], self.limit) if chosen else None
+    @functools.cached_property
+    def blocks_by_drop(self) -> list[list[LazyBlock]]:
+        """For streaming in another order in each epoch."""
+        stored = in_blocks(self.pool.slices(self._selected, self._start, self._stop), self.design.layout, joining=False)
+        pairs = zip(stored, lazy_blocks(stored, self.design.layout))
+        return [[lazy for _, lazy in own] for _, own in itertools.groupby(pairs, lambda pair: pair[0].slices[0].drop)]
 
+    def arrays(self, labels: Labels) -> "tuple[da.Array, da.Array]":
+        """For users: the features and the target as float64, and the factors' codes into `labels`."""
+        import dask.array as da
 
-def _total(limit: int, drops: list[tuple[StoredDrop, float]]) -> list[Moments]:
-    weighted = ([moments.scaled(factor) for moments in drop.moments()] for drop, factor in drops)
-    return functools.reduce(lambda total, each: merge_groups(limit, [total, each]), weighted)
-
-
-def _copy_rows(strip: list[Slice]) -> Block:
-    return Block.join(list(read_slices(strip)))
+        layout = self.design.layout
+        if not self._stored:
+            return da.empty((0, layout.numeric)), da.empty((0, layout.factors), dtype="int32")
+        arrays = RowArrays(self._stored, layout)
+        values = arrays.values[:, : layout.numeric].map_blocks(functools.partial(np.asarray, dtype="f8"), dtype="f8")
+        return values, arrays.codes_into(labels)

@@ -8,6 +8,7 @@ import msgspec
 
 from lrpipe.design.batch import Need
 from lrpipe.design.expression import Expr
+from lrpipe.design.family import Family, Gaussian
 from lrpipe.design.notation import FALSE_WORDS, TRUE_WORDS, Notation
 from lrpipe.linalg.block import Layout
 
@@ -74,6 +75,13 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     code_like: tuple[str, ...] = ()  # numeric features that look like codes or identifiers
     remarks: tuple[str, ...] = ()  # what planning noticed about the columns and the options
     notation: Notation = Notation()
+    # Only for the columns of an array, which the caller has made:
+    precomputed: bool = False  # they may be powers and products, in float64
+    underdetermined: bool = False  # there may be more of them than rows, and the last ones are then aliased
+
+    @property
+    def family(self) -> Family:
+        return Gaussian()
 
     @functools.cached_property
     def layout(self) -> Layout:

@@ -8,7 +8,8 @@ import numpy as np
 from lrpipe.arrays import Array
 from lrpipe.design.design import Variable
 from lrpipe.errors import listed
-from lrpipe.fitting.problem import Problem, Solution
+from lrpipe.fitting.problem import Problem
+from lrpipe.fitting.solvers.solver import Solution
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.factorisation import cholesky
 from lrpipe.linalg.labels import factorise

@@ -5,12 +5,13 @@ import math
 import numpy as np
 
 from lrpipe.arrays import Array
-from lrpipe.data.reducers import Rows
+from lrpipe.data.dataset import Dataset
 from lrpipe.errors import counted, listed
-from lrpipe.fitting.problem import Problem, Solution
+from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.sandwich import cluster_meat, robust_meat
+from lrpipe.fitting.solvers.solver import Solution
 from lrpipe.model.fitted import Inference
-from lrpipe.options.groups import Settings
+from lrpipe.options.groups import Solving
 
 VANISHED = 1e-6  # a sandwich error under this share of the classical one is rounding
 
@@ -38,7 +39,7 @@ def total_squares(problem: Problem, solution: Solution) -> float:
 
 
 def infer(
-    problem: Problem, solution: Solution, rows: Rows | None, settings: Settings, origin: Array
+    problem: Problem, solution: Solution, dataset: Dataset, options: Solving, origin: Array
 ) -> tuple[Inference, list[str]]:
     """The inference, and a line for each doubt about its errors. `origin` lays the covariance out as the predictor."""
     assert solution.factorisation is not None
@@ -52,15 +53,14 @@ def infer(
     root = classical_root = whitener * math.sqrt(variance)
     unknown = np.zeros(len(problem), bool)
     checks: list[str] = []
-    if settings.columns.cluster or settings.solving.errors == "robust":
-        assert rows is not None
-        if settings.columns.cluster:
-            meat, clusters, spans = cluster_meat(problem, solution, rows)
+    if problem.design.cluster or options.errors == "robust":
+        if problem.design.cluster:
+            meat, clusters, spans = cluster_meat(problem, solution.linear, whitener, dataset)
             meat, df_tests = meat * clusters / (clusters - 1) * (count - 1), clusters - 1
             if squares > 0:
                 unknown, checks = _within_clusters(problem, spans)
         else:
-            meat = robust_meat(problem, solution, rows) * count
+            meat = robust_meat(problem, solution.linear, whitener, solution.by_qr, dataset) * count
         values, vectors = np.linalg.eigh(meat)
         root = whitener @ (vectors * np.sqrt(np.maximum(values, 0) / (df_residual or math.nan)))
         if not problem.uneven:  # such weights make the classical errors no yardstick
@@ -69,7 +69,7 @@ def infer(
         testable = constant == problem.design.intercept and not unknown[problem.columns != 0].any()
         f_statistic = _wald(problem, solution, root) if testable else None
     if unknown.any():
-        checks.insert(0, _unknown_errors(problem, unknown, settings))
+        checks.insert(0, _unknown_errors(problem, unknown))
 
     errors, lifted = _errors(problem, root), problem.lift(root)
     errors[unknown] = errors[solution.aliased] = math.nan
@@ -78,7 +78,7 @@ def infer(
         deviance = count * (math.log(2 * math.pi * squares / count) + 1) - problem.moments.log_weights
     unexplained = _ratio(variance * (count - constant), total)
     inference = Inference(
-        kind="clustered" if settings.columns.cluster else settings.solving.errors,
+        kind="clustered" if problem.design.cluster else options.errors,
         std_errors=[None if math.isnan(error) else error for error in errors.tolist()],
         df_model=df_model,
         df_residual=df_residual,
@@ -126,12 +126,12 @@ def _within_clusters(problem: Problem, spans: Array) -> tuple[Array, list[str]]:
     return unknown[problem.columns], checks
 
 
-def _unknown_errors(problem: Problem, unknown: Array, settings: Settings) -> str:
+def _unknown_errors(problem: Problem, unknown: Array) -> str:
     names = problem.terms.names
     terms = listed((names[j] for j in np.flatnonzero(unknown)), 3)
-    if settings.columns.cluster:
+    if problem.design.cluster:
         return (
-            f"No standard error for {terms}: each rests on single clusters of {settings.columns.cluster}, which cannot "
+            f"No standard error for {terms}: each rests on single clusters of {problem.design.cluster.name}, which cannot "
             "show its noise. To test these terms, pass --errors robust in place of --cluster."
         )
     return f"No robust standard error for {terms}: each rests on rows that are fitted exactly. Merge rare levels."

@@ -1,7 +1,7 @@
 """A least-squares problem in term order, read off the moments."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,10 +9,9 @@ from lrpipe.arrays import Array
 from lrpipe.design.design import Design
 from lrpipe.design.terms import choose_terms
 from lrpipe.linalg.block import Block
-from lrpipe.linalg.factorisation import ALIASED, ALIASED_IF_COMPUTED, Factorisation
+from lrpipe.linalg.factorisation import ALIASED, ALIASED_IF_COMPUTED
 from lrpipe.linalg.linear import Linear
 from lrpipe.linalg.moments import Moments
-from lrpipe.model.fitted import Descent, PenaltyPath
 from lrpipe.model.unseen import Fallback
 
 EPSILON = float(np.finfo(np.float64).eps)
@@ -24,11 +23,9 @@ class Problem:
 
     With an intercept the centres are the means, which keeps large offsets out of every solver.
     Without one they undo the basis's shifts. `beta` is a vector over terms, `theta` over the basis.
-    `precomputed` says that the numbers may be powers and products which the caller made in float64.
     """
 
-    def __init__(self, design: Design, moments: Moments, penalised: bool, precomputed: bool = False) -> None:
-        self.precomputed = precomputed
+    def __init__(self, design: Design, moments: Moments, penalised: bool) -> None:
         self.design, self.moments, self.basis = design, moments, moments.basis
         self.terms = choose_terms(design, moments, penalised)
         self.columns = self.terms.columns
@@ -79,7 +76,7 @@ class Problem:
         with np.errstate(invalid="ignore"):
             dummy = self.spreads[numbers] ** 2 >= (1 - 1e-9) * (mean - moments.low) * (moments.high - mean)
         by_column = np.zeros(basis.size, bool)
-        by_column[numbers] = np.where(dummy, basis.layout.weight >= 0, self.precomputed)
+        by_column[numbers] = np.where(dummy, basis.layout.weight >= 0, self.design.precomputed)
         by_column[basis.dense :] = self.uneven
         delicate: Array = self.terms.computed | by_column[self.columns]
         return delicate
@@ -150,25 +147,11 @@ class Problem:
         return replace(linear, fallback=Fallback(self.design, linear, self.moments))
 
     def expand(self, block: Block) -> Array:
-        """A few rows as the plain matrix [terms, target], weighted."""
-        columns = np.append(self.columns, self.basis.target)
-        matrix: Array = self.basis.expand(block)[:, columns] - self.centres[columns]
-        return matrix * np.sqrt(block.weights_or_ones())[:, None]
+        """A few rows as a plain matrix, (rows, terms)."""
+        matrix: Array = self.basis.expand(block)[:, self.columns] - self.centres[self.columns]
+        return matrix
 
     def penalty_scales(self, standardize: bool) -> Array:
         """What each coefficient is multiplied by before it is penalised: 0 for the intercept."""
         spreads = self.spreads[self.columns]
         return np.where(self.columns == 0, 0.0, np.where(spreads > 0, spreads if standardize else 1.0, 1.0))
-
-
-@dataclass(frozen=True, eq=False)
-class Solution:
-    linear: Linear
-    residual_squares: float
-    aliased: Array  # positions of terms
-    factorisation: Factorisation | None = None  # of the terms' Gram matrix, perhaps with a ridge
-    correction: Array | None = None  # further digits of theta
-    by_qr: bool = False
-    alpha: float = 0.0
-    path: PenaltyPath | None = None
-    descent: Descent | None = None

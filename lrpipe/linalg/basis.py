@@ -33,6 +33,10 @@ class Basis:
         return self.layout.numeric
 
     @property
+    def target_shift(self) -> float:
+        return float(self.shift[self.layout.target])
+
+    @property
     def dense(self) -> int:
         return 1 + self.layout.numeric + len(self.imputed)
 

@@ -14,7 +14,7 @@ from lrpipe.linalg.basis import Basis
 from lrpipe.linalg.labels import Labels
 from lrpipe.linalg.linear import Linear
 from lrpipe.model.unseen import Fallback, Margins
-from lrpipe.options.groups import Settings
+from lrpipe.options.groups import Penalty, Settings
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -98,6 +98,11 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     @functools.cached_property
     def settings(self) -> Settings:
         return Settings.of(self.options)
+
+    @property
+    def penalty(self) -> Penalty:
+        """With the alpha that was used."""
+        return msgspec.structs.replace(self.settings.penalty, alpha=self.alpha)
 
     @functools.cached_property
     def linear(self) -> Linear:

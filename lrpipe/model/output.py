@@ -14,11 +14,10 @@ from lrpipe.compute.engine import Engine
 from lrpipe.design.batch import BadRow
 from lrpipe.design.encoder import BAD, Tally
 from lrpipe.errors import InputError, counted
-from lrpipe.linalg.part import task_bytes_of
 from lrpipe.model.predict import Predicting, Remarks
 from lrpipe.options.groups import Reading
 from lrpipe.readers.files import File
-from lrpipe.readers.parts import SourcePart
+from lrpipe.readers.parts import SourcePart, task_bytes_of
 
 _SEPARATORS = {"csv": ",", "tsv": "\t"}
 _PLAIN_NUMBER = r"^[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?$"

@@ -117,7 +117,7 @@ class Predicting:
             remarks.unseen += Counter(
                 dict(zip((f.name for f in self.model.design.factors), unseen.sum(axis=0).tolist()))
             )
-        prediction = self.model.linear.predict(block)
+        prediction = self.model.design.family.mean(self.model.linear.predict(block))
         if self.interval is None:
             return {"prediction": prediction}
         block = block.recoded(self.model.linear.basis.labels)

@@ -11,7 +11,8 @@ import polars as pl
 import pyarrow as pa
 
 from lrpipe.compute import storage
-from lrpipe.compute.engine import MB, TASK_BYTES, Engine
+from lrpipe.compute.engine import Engine
+from lrpipe.compute.memory import TASK_BYTES, batch_bytes
 from lrpipe.design.batch import Levels
 from lrpipe.design.notation import fixed_offset
 from lrpipe.errors import InputError, quoted
@@ -121,11 +122,6 @@ def _cut(batches: Iterable[Any]) -> Iterator[Any]:
     for batch in batches:
         step = block_rows(batch.num_columns)
         yield from (batch.slice(start, step) for start in range(0, len(batch), step))
-
-
-def batch_bytes(rows: int, columns: int) -> int:
-    """The memory for a batch, the one before it, and what encoding makes of them."""
-    return 10 * MB + rows * (16 * columns + 40)
 
 
 def _place(shown: str, first_row: int, row: int) -> str:

@@ -1,18 +1,21 @@
 """Files known by their bytes."""
 
+import contextlib
+import os
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
 import xxhash
 
 from lrpipe.compute import progress, storage
-from lrpipe.compute.engine import Engine
-from lrpipe.errors import counted, listed
+from lrpipe.compute.engine import Engine, read_ahead
+from lrpipe.errors import InputError, counted, listed
 from lrpipe.readers.files import File
 
 SEGMENT_BYTES = 256 << 20
 READ_BYTES = 1 << 20
 GLANCE_BYTES = 1 << 14
+REMOTE_CHECKS = 16  # requests in flight when asking whether files have changed
 
 
 def _hash_segment(segment: tuple[File, int]) -> str:
@@ -66,3 +69,32 @@ def without_copies(files: Sequence[File], engine: Engine) -> list[File]:
         pairs = (f"{copy.name} (as {original.name})" for copy, original in copies.items())
         progress.note(f"Skipped {counted(len(copies), 'file')} with the same content as another: {listed(pairs)}.")
     return [file for file in files if file not in copies]
+
+
+def _change_time(file: File) -> int | None:
+    """Of a local file. Unlike the modification time, no writer can set it back."""
+    with contextlib.suppress(OSError):
+        return None if storage.is_remote(file.url) else os.stat(file.url).st_ctime_ns
+    return None
+
+
+class Unchanged(contextlib.AbstractContextManager[None]):
+    """Refuses, at the end of a `with` block, files that have changed since it was made.
+
+    A change also takes the place of an error from the block, since it is then the likely cause.
+    """
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self._change_times = {file: _change_time(file) for file in files}
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            return
+        files = list(self._change_times)
+        is_remote = any(storage.is_remote(file.url) for file in files)
+        verdicts = read_ahead(File.unchanged, files, REMOTE_CHECKS) if is_remote else map(File.unchanged, files)
+        for file, unchanged in zip(files, verdicts):
+            if not unchanged or _change_time(file) != self._change_times[file]:
+                raise InputError(
+                    f"{file.shown} changed while it was being read. Fit again once nothing is writing to it."
+                ) from None

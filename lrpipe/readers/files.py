@@ -7,6 +7,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
@@ -199,4 +200,6 @@ def _describe(url: str) -> tuple[int, str]:
 
 def _facts(info: dict[str, Any]) -> tuple[int, str]:
     stamps = (info.get(key) for key in ("ETag", "etag", "mtime", "LastModified", "created"))
-    return int(info["size"]), str(next(filter(None, stamps), "")).strip('"')
+    stamp = next(filter(None, stamps), "")
+    # Some stores give a time as a number in a listing, and as a datetime for one file.
+    return int(info["size"]), str(stamp.timestamp() if isinstance(stamp, datetime) else stamp).strip('"')

@@ -1,7 +1,7 @@
 """Rows from NumPy, Zarr or Dask arrays, a slice at a time."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -9,8 +9,7 @@ import numpy as np
 
 from lrpipe import limits
 from lrpipe.arrays import Array
-from lrpipe.compute import progress
-from lrpipe.compute.engine import MB
+from lrpipe.compute import memory, progress
 from lrpipe.design.batch import Batch
 from lrpipe.design.design import Design
 from lrpipe.design.encoder import NO_WEIGHT, Tally
@@ -39,9 +38,9 @@ def load_rows(array: Any, start: int, stop: int) -> Array:
 def plain_block(layout: Layout, arrays: list[Array]) -> Block:
     """Features, then perhaps the target and weights. Kernels trust these shapes, and a Dask array's may be untrue."""
     shapes, rows = [array.shape for array in arrays], len(arrays[0])
-    if shapes != [(rows, layout.numeric - 1), *[(rows,)] * (len(arrays) - 1)]:
+    if shapes != [(rows, layout.features), *[(rows,)] * (len(arrays) - 1)]:
         raise InputError(
-            f"Some rows came with shapes {shapes}, though X should have {layout.numeric - 1} columns and all as many "
+            f"Some rows came with shapes {shapes}, though X should have {layout.features} columns and all as many "
             "rows. For a Dask array, call compute_chunk_sizes()."
         )
     return Block(layout, panels_of(arrays), np.empty((len(arrays[0]), 0), np.int32), Labels())
@@ -60,7 +59,7 @@ class MatrixPart:
     @property
     def task_bytes(self) -> int:
         in_memory = isinstance(self.arrays[0], np.ndarray)
-        return 40 * MB + (0 if in_memory else 16 * self.rows * self.design.layout.width)
+        return memory.array_bytes(0 if in_memory else self.rows * self.design.layout.width)
 
     @classmethod
     def cut(cls, design: Design, arrays: tuple[Any, ...], split: Split | None, before: int = 0) -> list["MatrixPart"]:
@@ -82,21 +81,22 @@ class MatrixPart:
     def single(self) -> bool:
         return all(array.dtype == np.float32 for array in self.arrays)
 
-    def encoded(
-        self, tally: Tally, observe: Callable[[Batch], None] = lambda batch: None
-    ) -> Iterator[tuple[Block, Array | None]]:
-        arrays, layout = [load_rows(array, self.start, self.stop) for array in self.arrays], self.design.layout
-        for start in range(0, self.rows, step := block_rows(layout.width)):
+    def blocks(self, tally: Tally, observe: Callable[[Batch], None] = lambda batch: None) -> Iterator[Block]:
+        layout = self.design.layout
+        arrays = [load_rows(array, self.start, self.stop) for array in self.arrays]
+        step = block_rows(layout.width)
+        for start in range(0, self.rows, step):
             block = plain_block(layout, [array[start : start + step] for array in arrays])
             rows = np.arange(self.first_row + start, self.first_row + start + len(block))
             progress.advance(len(block))
             self._check(block, rows)
-            if layout.weight >= 0 and block.extremes[0, layout.weight] == 0:
-                kept = np.flatnonzero(block.column(layout.weight))
-                tally.dropped[NO_WEIGHT] += len(block) - len(kept)
-                block, rows = block.take(kept), rows[kept]
+            if self.folded:
+                block = replace(block, folds=groups_of(rows, self.salt, 0.0))
+            if layout.weighted and block.extremes[0, layout.weight] == 0:
+                block = block.take(np.flatnonzero(block.column(layout.weight)))
+                tally.dropped[NO_WEIGHT] += len(rows) - len(block)
             if len(block):
-                yield block, groups_of(rows, self.salt, 0.0) if self.folded else None
+                yield block
 
     def _check(self, block: Block, rows: Array) -> None:
         found = block.first_out_of_range()
@@ -110,6 +110,3 @@ class MatrixPart:
                 f"Values must not be infinity or beyond ±{limits.MAGNITUDE:g}, the target must not be NaN, "
                 "and weights must not be negative."
             )
-
-    def blocks(self) -> Iterator[Block]:
-        return (block for block, _ in self.encoded(Tally()))

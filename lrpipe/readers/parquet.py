@@ -11,16 +11,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from lrpipe.compute import storage
+from lrpipe.compute import memory, storage
 from lrpipe.compute.engine import Engine, read_ahead
 from lrpipe.linalg.block import block_rows
-from lrpipe.readers.arrow import Columnar, arrow_file, as_raw, batch_bytes, readable
+from lrpipe.readers.arrow import Columnar, arrow_file, as_raw, readable
 from lrpipe.readers.files import File
 from lrpipe.readers.table import Piece, Raw
 
 PIECE_ROWS = 1_000_000
 HUGE_GROUP_ROWS = 8_000_000
-OPEN_PAGE_BYTES = 40 << 20  # the decoder holds about three times the open pages of all its columns
 PAGE_BYTES = 1 << 20
 
 
@@ -42,8 +41,7 @@ class ParquetPiece:
     page_bytes: int  # of a column's open page
 
     def task_bytes(self, columns: Mapping[int, bool]) -> int:
-        decoder = 3 * min(len(columns) * self.page_bytes, OPEN_PAGE_BYTES)
-        return decoder + batch_bytes(min(self._batch_rows(columns), self.rows), len(columns))
+        return memory.parquet_bytes(min(self._batch_rows(columns), self.rows), len(columns), self.page_bytes)
 
     def _batch_rows(self, columns: Mapping[int, bool]) -> int:
         """Every batch of a category brings its whole dictionary, so those batches are longer, and equal."""
@@ -69,7 +67,7 @@ class ParquetPiece:
                 page_checksum_verification=True,
             )
             decode = functools.partial(reader.iter_batches, step, use_threads=False)
-            width = OPEN_PAGE_BYTES // self.page_bytes
+            width = memory.OPEN_PAGE_BYTES // self.page_bytes
             sets = [[names[i] for i in positions[start : start + width]] for start in range(0, len(positions), width)]
             if len(sets) <= 1:
                 batches = decode(self.groups, [names[i] for i in positions])

@@ -1,19 +1,18 @@
 """The pieces of a source as parts, which yield encoded rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from lrpipe.arrays import Array
-from lrpipe.compute import progress
+from lrpipe.compute import memory, progress
 from lrpipe.design.batch import Batch
 from lrpipe.design.design import Design
 from lrpipe.design.encoder import Encoder, Tally
 from lrpipe.kernels.sampling import groups_of, hash_text
 from lrpipe.linalg.block import Block
-from lrpipe.linalg.part import Part
 from lrpipe.readers.cells.converter import Converter
 from lrpipe.readers.table import Piece
 
@@ -48,11 +47,19 @@ def side_key(first_row: FirstRow, name: str, taken: set[str]) -> str:
     return key and f"{hash_text(key):016x}"
 
 
-class EncodedPart(Part, Protocol):
-    """A part that is read from its origin, counting what it drops."""
+class Part(Protocol):
+    """One task's share of a source. It can be read any number of times, and pickled."""
+
+    @property
+    def rows(self) -> int:
+        """How many rows it has, or an estimate."""
 
     @property
     def first_row(self) -> int: ...
+
+    @property
+    def task_bytes(self) -> int:
+        """About how much memory a pass over it takes."""
 
     @property
     def salt(self) -> int:
@@ -62,8 +69,12 @@ class EncodedPart(Part, Protocol):
     def single(self) -> bool:
         """Whether its numbers are known to fit float32."""
 
-    def encoded(self, tally: Tally, observe: Callable[[Batch], None] = ...) -> Iterator[tuple[Block, Array | None]]:
-        """The rows to learn from and, if there is a split, the group of each."""
+    def blocks(self, tally: Tally, observe: Callable[[Batch], None] = ...) -> Iterator[Block]:
+        """The rows to learn from, with their folds if there is a split. The others are counted in `tally`."""
+
+
+def task_bytes_of(parts: Iterable[Part]) -> int:
+    return max((part.task_bytes for part in parts), default=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +101,7 @@ class SourcePart:
 
     @property
     def task_bytes(self) -> int:
-        return self.piece.task_bytes(self.converter.columns) + 24 * self.design.computed * min(self.rows, 500_000)
+        return self.piece.task_bytes(self.converter.columns) + memory.expression_bytes(self.rows, self.design.computed)
 
     def batches(self) -> Iterator[Batch]:
         for raw in self.piece.read(self.converter.columns):
@@ -98,32 +109,27 @@ class SourcePart:
                 yield self.converter.convert(raw)
                 progress.advance(raw.rows)
 
-    def encoded(
-        self, tally: Tally, observe: Callable[[Batch], None] = lambda batch: None
-    ) -> Iterator[tuple[Block, Array | None]]:
+    def blocks(self, tally: Tally, observe: Callable[[Batch], None] = lambda batch: None) -> Iterator[Block]:
         first = self.first_row
         for batch in self.batches():
             observe(batch)
             self.converter.guesses.keep_levels(batch.texts, tally)
             encoder = Encoder(self.design, batch)
-            rows, groups = encoder.usable(tally), self._groups(encoder, first, batch.rows)
+            usable = encoder.usable(tally)
+            block = encoder.block
+            if self.split:
+                block = replace(block, folds=self._folds(self.split, encoder, first))
             first += batch.rows
-            if rows is None:
-                yield encoder.block, groups
-            elif len(rows):
-                yield encoder.block.take(rows), None if groups is None else groups[rows]
+            if usable is None or len(usable):
+                yield block if usable is None else block.take(usable)
 
-    def _groups(self, encoder: Encoder, first: int, rows: int) -> Array | None:
-        if self.split is None:
-            return None
+    def _folds(self, split: Split, encoder: Encoder, first: int) -> Array:
         if self.design.split_by is None:
-            return groups_of(np.arange(first, first + rows), self.salt, self.split.test_size)
+            return groups_of(np.arange(first, first + len(encoder.block)), self.salt, split.test_size)
         levels = encoder.levels(self.design.split_by)
-        keys = np.array([hash_text(label, self.split.seed) for label in levels.labels], np.uint64)
-        return groups_of(keys, 0, self.split.test_size)[levels.codes]
-
-    def blocks(self) -> Iterator[Block]:
-        return (block for block, _ in self.encoded(Tally()))
+        keys = np.array([hash_text(label, split.seed) for label in levels.labels], np.uint64)
+        folds: Array = groups_of(keys, 0, split.test_size)[levels.codes]
+        return folds
 
 
 def keyed(parts: Sequence[SourcePart], key: str) -> list[SourcePart]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lrpipe.data.stored import Sample
+from lrpipe.data.pool import Sample
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import CrossValidation, Curve, DropPoint, Move, Record, Scores
 from lrpipe.options.groups import SHAPES_MODEL, flag
@@ -17,7 +17,7 @@ MOVES_KEPT = 20
 
 def evaluation_sample(update: Update) -> Sample:
     """Held-out rows, or training rows if none are held out."""
-    return next(sample for sample in reversed(update.totals.samples) if len(sample.block))
+    return next(sample for sample in reversed(update.totals.samples.values()) if len(sample.block))
 
 
 def make_record(

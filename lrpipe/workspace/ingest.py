@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from lrpipe.compute import progress
-from lrpipe.compute.memory import plan_memory
 from lrpipe.data.drop import Contents
-from lrpipe.data.storing import Shuffle, store_drops
+from lrpipe.data.gathering import plan_memory
+from lrpipe.data.store import Shuffle, store_drops
 from lrpipe.design.design import needs_of
 from lrpipe.design.encoder import Tally
 from lrpipe.errors import InputError

@@ -5,14 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 from lrpipe.compute import progress
-from lrpipe.data.stored import TRAINING
+from lrpipe.data.pool import HELD_OUT, TRAINING
+from lrpipe.data.stored import StoredDataset
 from lrpipe.design.encoder import Tally
-from lrpipe.fitting.curves import cross_validate, learning_curve
-from lrpipe.fitting.scores import held_out_scores, mean_squared_error
-from lrpipe.fitting.solvers.penalised import choose_penalty
-from lrpipe.fitting.train import Training, choose_solver, train
-from lrpipe.kernels.sampling import FOLDS, TEST
-from lrpipe.linalg.moments import Moments, merge_moments
+from lrpipe.fitting.curves import learning_curve
+from lrpipe.fitting.scores import held_out_scores, mean_deviance
+from lrpipe.fitting.train import train
+from lrpipe.fitting.validation import validate
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import CrossValidation, Curve, Scores
 from lrpipe.workspace.cache import Checkpoint
@@ -22,42 +21,19 @@ from lrpipe.workspace.update import Update
 @dataclass(frozen=True, eq=False)
 class Trained:
     model: Fitted
-    folds: list[Moments]
-    share: float  # of the training rows that it learned from
-
-
-def training_of(update: Update, share: float = 1.0) -> Training:
-    pool, start = update.pool, update.reference[0].linear if update.reference else None
-    folds = update.totals.groups[:FOLDS]
-    if share < 1:
-        folds = pool.read_moments(TRAINING, 0, share)
-    checkpoint = Checkpoint(*update.cached("checkpoint", f"{update.inputs} {update.before.live} {update.limit}"))
-    tally = Tally.sum(
-        Tally(Counter(drop.stored.dropped), Counter(drop.stored.missing))
-        for drop in update.manifest.accepted
-        if drop.stored and (drop.content in update.learned or not drop.stored.rows)
-    )
-    rows, sample = pool.rows(TRAINING, 0, share), update.totals.samples[0].block
-    return Training(update.design, folds, pool.limit, rows, sample, tally, start, checkpoint)
+    dataset: StoredDataset
 
 
 def draw_curves(update: Update) -> Curve | None:
     """The live version's curves serve until the rows have doubled or halved, or the settings change."""
     with progress.timed(update.seconds, "train"):
         update.totals  # noqa: B018  (merging the moments is part of training)
+    dataset = StoredDataset(update.pool)
     earlier = update.reference[1].curve if update.reference and not update.resettled else None
-    if earlier and earlier.rows / 2 < update.pool.training_rows < earlier.rows * 2:
+    if earlier and earlier.rows / 2 < dataset.rows < earlier.rows * 2:
         return earlier
     with progress.timed(update.seconds, "curves"):
-        settings, training = update.settings, training_of(update)
-        problem = training.problem(settings)
-        choose_solver(problem, settings, True)
-        alpha = (
-            choose_penalty(problem, training.folds, settings)[0]
-            if settings.penalty.alpha == "auto"
-            else settings.penalty.alpha
-        )
-        return learning_curve(update.pool, problem, training.folds, alpha, settings)
+        return learning_curve(dataset, update.settings)
 
 
 def train_model(update: Update, curve: Curve | None) -> Trained:
@@ -65,9 +41,16 @@ def train_model(update: Update, curve: Curve | None) -> Trained:
     if most == "auto":
         most = curve.enough_rows if curve and curve.enough_rows != curve.sizes[-1] else None
     with progress.timed(update.seconds, "train"):
-        share = update.pool.share_of(most) if most and most < update.pool.training_rows else 1.0
-        training = training_of(update, share)
-        return Trained(train(training, update.settings), list(training.folds), share)
+        dataset = StoredDataset(update.pool).head(most) if most else StoredDataset(update.pool)
+        # A drop of which no row is left is in no pool, but its rows count as dropped.
+        dataset.tally = Tally.sum(
+            Tally(Counter(drop.stored.dropped), Counter(drop.stored.missing))
+            for drop in update.manifest.accepted
+            if drop.stored and (drop.content in update.learned or not drop.stored.rows)
+        )
+        checkpoint = Checkpoint(*update.cached("checkpoint", f"{update.inputs} {update.before.live} {update.limit}"))
+        earlier = update.reference[0].linear if update.reference else None
+        return Trained(train(dataset, update.settings, earlier, checkpoint), dataset)
 
 
 def evaluate_model(
@@ -75,12 +58,10 @@ def evaluate_model(
 ) -> tuple[Scores | None, CrossValidation | None]:
     model = trained.model
     with progress.timed(update.seconds, "evaluate"):
-        scores = held_out_scores(model.linear, update.pool, update.totals)
-        if all(fold.complete for fold in trained.folds) and len(model.predictor.theta) <= update.limit:
-            pool, settings = update.pool, update.settings
-            return scores, cross_validate(pool, trained.share, model.design, trained.folds, model.alpha, settings)
-        fresh = curve is not None and curve.rows == model.rows
-        return scores, CrossValidation(math.sqrt(2 * curve.cv_cost[-1]), None) if curve and fresh else None
+        validation = validate(model, trained.dataset)
+        if not trained.dataset.moments.complete and curve and curve.rows == model.rows:
+            validation = CrossValidation(math.sqrt(2 * curve.cv_cost[-1]), None)
+        return held_out_scores(model.linear, update.pool), validation
 
 
 def compare_with_live(update: Update, model: Fitted) -> tuple[float, float] | None:
@@ -91,12 +72,14 @@ def compare_with_live(update: Update, model: Fitted) -> tuple[float, float] | No
     if update.ungated or update.reference is None:
         return None
     live, record = update.reference
-    shared = update.pool.only({f"{drop.content}-{update.manifest.encoding}" for drop in record.drops})
-    if shared is None:
+    contents = {drop.content for drop in record.drops}
+    shared = [pair for content, pair in update.learned.items() if content in contents]
+    if not shared:
         return None
     with progress.timed(update.seconds, "evaluate"):
-        groups = [TEST] if shared.counts[:, TEST].sum() >= 30 else [*TRAINING, TEST]
-        every = shared.moments(update.earlier_totals)
-        moments, rows = merge_moments([every[g] for g in groups], shared.limit), shared.rows(groups)
-        before, after = (math.sqrt(mean_squared_error(each.linear, moments, rows)) for each in (live, model))
+        pool = update.pool_of([drop for drop, _ in shared], [each for _, each in shared], update.earlier_totals)
+        dataset = StoredDataset(pool, HELD_OUT)
+        if dataset.rows < 30:
+            dataset = StoredDataset(pool, (*TRAINING, *HELD_OUT))
+        before, after = (math.sqrt(mean_deviance(each.linear, dataset)) for each in (live, model))
     return before, after

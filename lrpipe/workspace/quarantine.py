@@ -8,16 +8,17 @@ import numpy as np
 from msgspec.structs import replace
 
 from lrpipe.compute import progress
-from lrpipe.data.stored import TRAINING
+from lrpipe.data.pool import TRAINING
+from lrpipe.data.stored import StoredDataset
 from lrpipe.design.encoder import NO_TARGET
 from lrpipe.errors import counted, listed, printable, quoted
-from lrpipe.fitting.scores import Errors, mean_squared_error
-from lrpipe.fitting.train import needing_moments
+from lrpipe.fitting.scores import ErrorsOf, mean_deviance
 from lrpipe.kernels.sampling import GROUPS
 from lrpipe.linalg.block import Block
-from lrpipe.linalg.moments import Moments, merge_moments
+from lrpipe.linalg.moments import Moments
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import Record
+from lrpipe.options.conflicts import needing_complete_moments
 from lrpipe.workspace.manifest import Drop
 from lrpipe.workspace.plan import admit
 from lrpipe.workspace.update import Update
@@ -49,8 +50,9 @@ def _checked(update: Update, drop: Drop) -> Drop:
     pool = update.pool_of([drop], [1.0])
     if update.reference and pool.counts.any():
         model, record = update.reference
-        moments = merge_moments(pool.moments(), update.limit)
-        rmse = math.sqrt(mean_squared_error(model.linear, moments, pool.rows(range(GROUPS))))
+        dataset = StoredDataset(pool, range(GROUPS))
+        moments = dataset.moments
+        rmse = math.sqrt(mean_deviance(model.linear, dataset))
         drop = replace(drop, arrival_rmse=rmse)
         if not trusted and not reason:
             reason = _too_wide(update, model, moments) or _misfit(
@@ -78,7 +80,7 @@ def _too_wide(update: Update, model: Fitted, moments: Moments) -> str:
     """So many new levels that the settings could no longer be met, which would block every later drop."""
     basis = model.linear.basis
     new = sum(int((found < 0).sum()) for found in moments.basis.labels.maps_to(basis.labels))
-    if new and basis.size + new > update.limit and (option := needing_moments(update.settings)):
+    if new and basis.size + new > update.limit and (option := needing_complete_moments(update.settings)):
         return f"It has {counted(new, 'new level')}, too many for {option} within --memory {update.settings.resources.memory}."
     return ""
 
@@ -100,7 +102,7 @@ def _misfit(update: Update, model: Fitted, record: Record, rmse: float, sample: 
         return ""
     if not familiar.all():
         rows = sample.take(np.flatnonzero(familiar))
-        rmse = Errors.of(model.linear, rows, rows.weights_or_ones()).scores().rmse
+        rmse = ErrorsOf(model.linear, model.design.family).of(rows).scores().rmse
     if rmse <= ERROR_LIMIT * usual:
         return ""
     return f"The live model's RMSE on it is {rmse:.4g}, against {usual:.4g} as a rule."

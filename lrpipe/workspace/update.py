@@ -11,8 +11,8 @@ import numpy as np
 
 from lrpipe.compute import progress, storage
 from lrpipe.compute.engine import Engine, start_engine
-from lrpipe.compute.memory import moment_limit
-from lrpipe.data.stored import Pool, Totals
+from lrpipe.compute.memory import column_limit
+from lrpipe.data.pool import Pool, Totals
 from lrpipe.design.design import Design
 from lrpipe.errors import InputError, LrpipeError
 from lrpipe.model.fitted import Fitted
@@ -42,7 +42,7 @@ class Update:
     ) -> None:
         self.workspace, self.before, self.manifest, self.engine = workspace, before, manifest, engine
         self.settings = settings
-        self.limit = moment_limit(self.settings, folded=True)
+        self.limit = column_limit(self.settings, folded=True)
         self.seconds = dict.fromkeys(STAGES, 0.0)
         self.added: list[str] = []
         self.skipped: dict[str, str] = {}  # copies, and the drop that each repeats
@@ -99,16 +99,18 @@ class Update:
         forgotten = {drop.content for drop in self.manifest.drops if drop.state == "forgotten"}
         return not (self.ungated and any(drop.content in forgotten for drop in self.live[1].drops))
 
-    def pool_of(self, drops: Sequence[Drop], factors: Sequence[float]) -> Pool:
+    def pool_of(self, drops: Sequence[Drop], discounts: Sequence[float], earlier: Totals | None = None) -> Pool:
         stored = [self.workspace.stored(self.manifest, drop) for drop in drops]
-        return Pool(self.engine, stored, np.array(factors), self.limit)
+        return Pool(self.design, self.engine, stored, self.limit, discounts, earlier)
 
     @functools.cached_property
     def pool(self) -> Pool:
         drops = self.learned or {d.content: (d, 1.0) for d in self.manifest.accepted}
         if not drops:
             raise InputError(f"That would leave {self.workspace.shown} no drop to learn from. Add a file first.")
-        return self.pool_of(*zip(*drops.values()))
+        return self.pool_of(
+            [drop for drop, _ in drops.values()], [each for _, each in drops.values()], self.earlier_totals
+        )
 
     def cached(self, name: str, key: str = "") -> tuple[str, str]:
         return f"{self.workspace.url}/cache/{name}.msgpack", self.manifest.encoding + key
@@ -120,7 +122,7 @@ class Update:
 
     @functools.cached_property
     def totals(self) -> Totals:
-        return self.pool.totals(self.earlier_totals)
+        return self.pool.totals()
 
     def commit(self) -> None:
         cache = Cached(*self.cached("totals"))
@@ -167,7 +169,7 @@ def updating(location: str, data: Sequence[str] | None, options: Mapping[str, An
         if changed := _changed(settings, before.settings, SHAPES_ROWS):
             manifest.encoding = ""
             manifest.design = manifest.design if set(changed) <= {"seed", "test_size", "bad_rows"} else None
-        with start_engine(settings) as engine:
+        with start_engine(settings.resources, under_prefect=True) as engine:
             if found is None:  # so that `retrain` can finish a first run that is killed
                 workspace.commit(before)
             workspace.sweep(before, keep_finished=True)

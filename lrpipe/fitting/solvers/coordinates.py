@@ -102,8 +102,10 @@ def whitened_coordinates(objective: Objective) -> Coordinates:
     affordable = basis.size <= 64 or (basis.size <= 1024 and moments.rows * basis.size**2 <= WHITENED_LEVELS_FLOPS)
     side = basis.size if moments.complete and affordable else basis.dense
     terms = np.flatnonzero(problem.columns < side)
-    factor = objective.factorisation if len(terms) == len(objective.known) else cholesky(objective.hessian(terms))
-    whitener, ridge = factor.whitener, np.empty(0)
+    factorisation = (
+        objective.factorisation if len(terms) == len(objective.known) else cholesky(objective.hessian(terms))
+    )
+    whitener, ridge = factorisation.whitener, np.empty(0)
     if objective.alpha:  # a rotation keeps the cost round and makes the penalty diagonal
         ridge, rotation = np.linalg.eigh(whitener.T @ (whitener * objective.ridge[terms, None]))
         whitener = whitener @ rotation
@@ -122,7 +124,7 @@ def whitened_coordinates(objective: Objective) -> Coordinates:
     spreads = problem.spreads[1 : 1 + len(basis.shift)]
     number_scales = 1 / np.where(spreads > 0, spreads, 1)
     single = (
-        factor.condition < 1e3
+        factorisation.condition < 1e3
         and 1e-12 < 1 / number_scales[-1] < 1e12
         and max(basis.layout.multipliers, default=-1) < 0
     )

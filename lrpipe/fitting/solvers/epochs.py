@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from lrpipe.arrays import Array
-from lrpipe.data.reducers import Rows
+from lrpipe.data.dask_arrays import LazyBlock
+from lrpipe.data.stored import StoredDataset
 from lrpipe.kernels.sampling import permutation
-from lrpipe.linalg.block import Block, widest
+from lrpipe.linalg.block import Block, block_rows, widest
 from lrpipe.linalg.labels import Labels
-from lrpipe.linalg.part import Part
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,18 +34,20 @@ class Tile:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    parts: Sequence[Part]
+    blocks: Sequence[LazyBlock]
     seed: tuple[int, ...]
 
     @property
     def rows(self) -> int:
-        return sum(part.rows for part in self.parts)
+        return sum(block.rows for block in self.blocks)
 
     def tiles(self, labels: Labels, rows: int) -> list[Tile]:
         """Tiles of `rows` rows, each with a strip of every chunk. Stored rows are already in random order."""
-        blocks = [block.recoded(labels) for part in self.parts for block in part.blocks()]
-        random, count = np.random.default_rng(self.seed), -(-self.rows // rows)
-        tiles, room = list[Tile](), 0
+        blocks = [block.compute().recoded(labels) for block in self.blocks]
+        random = np.random.default_rng(self.seed)
+        count = -(-self.rows // rows)
+        tiles: list[Tile] = []
+        room = 0
         for turns in np.array([random.permutation(count) for _ in blocks]).T.tolist():
             for block, turn in zip(blocks, turns):
                 start, stop = len(block) * turn // count, len(block) * (turn + 1) // count
@@ -58,11 +60,13 @@ class Buffer:
         return tiles
 
 
-def epoch_buffers(rows: Rows, seed: int, epoch: int, least_rows: int) -> list[Buffer]:
-    """Deal the chunks, drop after drop, round the buffers: each gets an even spread over all drops."""
+def epoch_buffers(dataset: StoredDataset, seed: int, epoch: int, least_rows: int) -> list[Buffer]:
+    """Deal the blocks, drop after drop, round the buffers: each gets an even spread over all drops."""
     random = np.random.default_rng([seed, epoch])
-    parts = [strip[i] for strip in rows.strips for i in random.permutation(len(strip))]
-    count = min(len(parts), max(1, rows.count // max(rows.task_rows, least_rows)))
-    # Each round of the deal takes the buffers in a new order, so that no buffer always gets the earlier drops.
-    hands = np.concatenate([random.permutation(count) for _ in range(0, len(parts), count)])[: len(parts)]
-    return [Buffer([parts[i] for i in np.flatnonzero(hands == b)], (seed, epoch, b)) for b in range(count)]
+    blocks = [own[i] for own in dataset.blocks_by_drop for i in random.permutation(len(own))]
+    layout = dataset.design.layout
+    buffer_rows = max(4 * block_rows(layout.width + layout.code_width), least_rows)
+    count = min(len(blocks), max(1, dataset.rows // buffer_rows))
+    # Each round takes the buffers in a new order, so that no buffer always gets the earlier drops.
+    owners = np.concatenate([random.permutation(count) for _ in range(0, len(blocks), count)])[: len(blocks)]
+    return [Buffer([blocks[i] for i in np.flatnonzero(owners == b)], (seed, epoch, b)) for b in range(count)]

@@ -6,9 +6,11 @@ import numpy as np
 
 from lrpipe.arrays import Array
 from lrpipe.compute import progress
-from lrpipe.fitting.problem import Solution
+from lrpipe.data.dataset import Dataset
+from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solvers.monitor import Monitor
-from lrpipe.fitting.solvers.objective import Checkpoint, Objective, State, Tolerance, Verdict
+from lrpipe.fitting.solvers.objective import Objective, Tolerance, Verdict
+from lrpipe.fitting.solvers.solver import Solution, Solver, State
 
 TOLERANCE = Tolerance(estimate=1e-10, bound=1e-6)
 TEXTBOOK_STEPS = 1000
@@ -16,24 +18,20 @@ FLAT = 1e-15  # of the curvature that the preconditioner expects
 RESTARTS = 4  # of conjugate gradient; after these, what is left of the true gradient is rounding
 
 
-def descend(
-    objective: Objective,
-    start: Array,
-    checkpoint: Checkpoint | None,
-    solver: str,
-    tolerance: Tolerance = TOLERANCE,
-) -> Solution:
-    settings = objective.settings
-    objective.rows.hold(objective.problem.basis.labels)
+def descend(problem: Problem, dataset: Dataset, solver: Solver, tolerance: Tolerance = TOLERANCE) -> Solution:
+    options = solver.options
+    checkpoint = solver.checkpoint
+    dataset.hold()
+    objective = Objective(problem, dataset, solver)
     with progress.activity("Training", None) as activity:
-        state = (checkpoint and checkpoint.load()) or _first_state(objective, start)
+        state = (checkpoint and checkpoint.load()) or _first_state(objective, objective.start(solver.start))
         monitor = Monitor(objective.problem.moments.rows, state if "monitor" in state else None)
-        if settings.solving.textbook:
+        if options.textbook:
             states = _textbook_states(objective, state, tolerance)
         else:
             # Where the preconditioner is not the Hessian, plain steps zigzag, so `batch` takes momentum too.
-            conjugate = solver == "cg" or not objective.problem.moments.complete
-            most = settings.solving.epochs or _most_steps(objective)
+            conjugate = solver.name == "cg" or not objective.problem.moments.complete
+            most = options.epochs or _most_steps(objective)
             states = _preconditioned_states(objective, state, tolerance, most, conjugate)
         for after in states:
             if after["steps"] > state["steps"]:
@@ -45,7 +43,7 @@ def descend(
                 checkpoint.save(state | monitor.state())
         beta, cost, gradient = state["beta"], float(state["cost"]), state["gradient"]
         monitor.add_pass(cost)
-        if not settings.solving.textbook:
+        if not options.textbook:
             verdict = objective.verdict(cost, gradient, tolerance)
         elif cost > state["previous"] * (1 + 1e-6) + objective.floor:
             objective.diverged(cost)  # a stable rate never raises a quadratic cost
@@ -94,7 +92,7 @@ def _first_state(objective: Objective, beta: Array) -> State:
 
 
 def _textbook_states(objective: Objective, state: State, tolerance: Tolerance) -> Iterator[State]:
-    epochs = objective.settings.solving.epochs
+    epochs = objective.options.epochs
     while state["steps"] < (epochs or TEXTBOOK_STEPS):
         if not epochs and objective.estimate(float(state["cost"]), state["gradient"]) <= tolerance.estimate:
             return

@@ -1,27 +1,25 @@
 """What the gradient solvers share: the cost, its gradient, a preconditioner, and the verdict at the end."""
 
 import functools
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple, NoReturn, Protocol
+from dataclasses import dataclass, replace
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from lrpipe.arrays import Array
-from lrpipe.data.reducers import Rows, add_up
+from lrpipe.data.dataset import Dataset
+from lrpipe.data.reducers import Reducer
 from lrpipe.errors import InputError
-from lrpipe.fitting.problem import Problem, Solution
+from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solvers.exact import needs_qr, qr_factor, read_root
 from lrpipe.fitting.solvers.monitor import Monitor
+from lrpipe.fitting.solvers.solver import Solution, Solver
 from lrpipe.kernels import gradient as kernels
 from lrpipe.linalg.basis import Basis
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.factorisation import ALIASED, cholesky
 from lrpipe.linalg.linear import Linear, row_arguments
 from lrpipe.model.fitted import Descent
-from lrpipe.options.groups import Settings
-
-State = dict[str, Array]
 
 
 class Tolerance(NamedTuple):
@@ -36,34 +34,38 @@ class Verdict(NamedTuple):
     excess: float | None  # as a share of the optimal cost, where that is known
 
 
-class Checkpoint(Protocol):
-    def load(self) -> State | None: ...
+@dataclass(frozen=True)
+class Gradient(Reducer[tuple[Array, float]]):
+    """Σ weight × residual × row, of shape (columns of the basis,), and Σ weight × residual²."""
 
-    def due(self) -> bool: ...
+    basis: Basis
+    theta: Array
 
-    def save(self, state: State) -> None: ...
+    def of(self, block: Block) -> tuple[Array, float]:
+        sums = np.zeros(self.basis.size)
+        arguments = row_arguments(self.basis, replace(block, panels=(block.by_row(),)))
+        return sums, kernels.gradient(*arguments, self.basis.imputed, block.weights, self.theta, sums)
 
-
-def gradient_sums(basis: Basis, theta: Array, blocks: Iterator[Block]) -> tuple[Array, float]:
-    sums, squares = np.zeros(basis.size), 0.0
-    for block in blocks:
-        by_row = replace(block, panels=(block.by_row(),))
-        squares += kernels.gradient(*row_arguments(basis, by_row), basis.imputed, block.weights, theta, sums)
-    return sums, squares
+    def merge(self, states: list[tuple[Array, float]]) -> tuple[Array, float]:
+        sums, squares = zip(*states)
+        return sum(sums[1:], sums[0]), sum(squares)
 
 
 class Objective:
     """Half the mean squared residual, plus the ridge penalty."""
 
-    def __init__(self, problem: Problem, rows: Rows, alpha: float, settings: Settings) -> None:
-        self.problem, self.rows, self.alpha, self.settings = problem, rows, alpha, settings
-        self.ridge = alpha * problem.penalty_scales(settings.penalty.standardize) ** 2
+    def __init__(self, problem: Problem, dataset: Dataset, solver: Solver) -> None:
+        self.problem = problem
+        self.dataset = dataset
+        self.options = solver.options
+        self.alpha = solver.alpha
+        self.ridge = self.alpha * problem.penalty_scales(solver.penalty.standardize) ** 2  # (terms,)
         # Terms that the moments have all products of. The other levels are known only one factor at a time.
         self.known = np.flatnonzero(problem.columns < len(problem.moments.gram))
         self.factorisation = cholesky(self.hessian(self.known))
-        self.by_qr = not alpha and needs_qr(problem, self.factorisation, self.known)
+        self.by_qr = not self.alpha and needs_qr(problem, self.factorisation, self.known)
         if self.by_qr:
-            root = read_root(problem.moments, rows) / np.sqrt(problem.weight)  # the cost is a mean
+            root = read_root(problem.moments, dataset) / np.sqrt(problem.weight)  # the cost is a mean
             self.factorisation = qr_factor(problem, root, self.known)
         self.baseline = problem.moments.target_squares(0.0) / (2 * problem.weight)  # the cost at θ = 0
         variance = problem.spreads[problem.basis.target] ** 2
@@ -75,10 +77,7 @@ class Objective:
         return hessian
 
     def _sums(self, theta: Array) -> tuple[Array, float]:
-        sums, squares = self.rows.reduce(
-            "Gradient", functools.partial(gradient_sums, self.problem.basis, theta), add_up
-        )
-        return sums, squares
+        return self.dataset.reduce("Gradient", Gradient(self.problem.basis, theta))
 
     def _with_penalty(self, beta: Array, sums: Array, squares: float) -> tuple[float, Array]:
         weight = self.problem.weight
@@ -171,8 +170,8 @@ class Objective:
             self.diverged(cost)
 
     def diverged(self, cost: float) -> NoReturn:
-        option = "--decay" if self.settings.solving.decay else "--learning-rate"
-        remedy = f"Lower {option}, or leave it out" if self.settings.solving.textbook else "Use --solver exact or cg"
+        option = "--decay" if self.options.decay else "--learning-rate"
+        remedy = f"Lower {option}, or leave it out" if self.options.textbook else "Use --solver exact or cg"
         grown = f"rose from {self.baseline:.3g} to {cost:.3g}" if np.isfinite(cost) else "overflowed"
         raise InputError(f"Training diverged: the cost {grown}, because the steps are too long. {remedy}.")
 
@@ -183,7 +182,7 @@ class Objective:
         descent = Descent(epochs, *verdict, *monitor.points(), finishing_steps)
         dead = np.flatnonzero(~self.problem.live)
         # A given rate updates every column, so collinear ones share their effect and none is aliased.
-        collinear = dead if self.settings.solving.textbook else np.delete(self.known, self.factorisation.kept)
+        collinear = dead if self.options.textbook else np.delete(self.known, self.factorisation.kept)
         return Solution(
             self.problem.linear(beta),
             max(0.0, 2 * cost - float(self.ridge @ beta**2)) * self.problem.weight,
@@ -195,9 +194,9 @@ class Objective:
     def start(self, earlier: Linear | None) -> Array:
         """Coefficients to begin from: the textbook's zeros, a live model's, or the mean."""
         problem = self.problem
-        if self.settings.solving.textbook:
+        if self.options.textbook:
             zero = np.zeros(problem.basis.size)
-            zero[0] = -problem.basis.shift[-1]
+            zero[0] = -problem.basis.target_shift
             return problem.beta(zero)
         beta = np.zeros(len(problem))
         if earlier is not None:
@@ -208,9 +207,9 @@ class Objective:
 
     def rates(self, updates: Array) -> Array:
         """The given rate at each of these update counts."""
-        if self.settings.solving.decay:
-            return self.settings.solving.decay[0] / (updates + self.settings.solving.decay[1])
-        return np.full(len(updates), self.settings.solving.learning_rate)
+        if self.options.decay:
+            return self.options.decay[0] / (updates + self.options.decay[1])
+        return np.full(len(updates), self.options.learning_rate)
 
     @functools.cached_property
     def textbook_units(self) -> tuple[Array, Array]:

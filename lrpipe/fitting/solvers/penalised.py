@@ -1,21 +1,18 @@
-"""Ridge, lasso and elastic net from the moments, with their path and its cross-validation."""
+"""Ridge, lasso and elastic net from the moments, for one alpha or a path of them."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from lrpipe.arrays import Array
-from lrpipe.errors import InputError
-from lrpipe.fitting.problem import Problem, Solution
+from lrpipe.fitting.problem import Problem
+from lrpipe.fitting.solvers.solver import Solution, Solver
 from lrpipe.kernels.descent import coordinate_descent
 from lrpipe.linalg.factorisation import cholesky
-from lrpipe.linalg.moments import Moments, merge_moments
-from lrpipe.model.fitted import Descent, PenaltyPath
-from lrpipe.options.groups import Settings
+from lrpipe.model.fitted import Descent
+from lrpipe.options.groups import Penalty
 
 PATH_LENGTH = 100
-SHOWN_TERMS = 12
 SWEEP_TOLERANCES = (1e-10, 1e-14, 1e-18, *[1e-26] * 30)  # for each round of coordinate descent
 DUALITY_GAP = 1e-9  # proves an optimum, as a share of its cost
 
@@ -29,9 +26,9 @@ class Optimum(NamedTuple):
 class Quadratic:
     """The cost as a function of the penalised coefficients, in the units in which they are penalised."""
 
-    def __init__(self, problem: Problem, settings: Settings) -> None:
-        scales = problem.penalty_scales(settings.penalty.standardize)
-        self.problem, self.l1_ratio = problem, settings.penalty.l1_ratio
+    def __init__(self, problem: Problem, penalty: Penalty) -> None:
+        scales = problem.penalty_scales(penalty.standardize)
+        self.problem, self.l1_ratio = problem, penalty.l1_ratio
         self.free = np.flatnonzero((scales > 0) & problem.live)
         self.scales = scales[self.free]
         self.gram = problem.gram_of(self.free) / np.multiply.outer(self.scales, self.scales * problem.weight)
@@ -128,45 +125,10 @@ class Quadratic:
         return exact if (np.sign(exact) == np.sign(beta)).all() and (slack <= l1 * (1 + 1e-9)).all() else None
 
 
-def _fold_costs(problem: Problem, folds: Sequence[Moments], alphas: Array, settings: Settings) -> Array:
-    """Each fold's cost under the path fitted to the other folds."""
-    folds = [fold for fold in folds if fold.rows]
-    if len(folds) < 2:
-        raise InputError("--alpha auto needs rows in at least two folds. Give a number instead.")
-    costs = []
-    for k, fold in enumerate(folds):
-        rest = Problem(problem.design, merge_moments([*folds[:k], *folds[k + 1 :]], problem.basis.size), True)
-        thetas = np.array([rest.linear(beta).on(fold.basis) for beta in Quadratic(rest, settings).path(alphas).T])
-        costs.append(((thetas @ fold.gram) * thetas).sum(axis=1) / (2 * fold.weight))
-    return np.array(costs)
-
-
-def choose_penalty(problem: Problem, folds: Sequence[Moments], settings: Settings) -> tuple[float, PenaltyPath, Array]:
-    """Alpha, the whole path, and the coefficients on it that are nearest to alpha's."""
-    quadratic = Quadratic(problem, settings)
-    alphas = quadratic.grid()
-    betas = quadratic.path(alphas)
-    cv_cost = cv_spread = None
-    if settings.penalty.alpha == "auto":
-        costs = _fold_costs(problem, folds, alphas, settings)
-        cv_cost, cv_spread = costs.mean(axis=0).tolist(), costs.std(axis=0, ddof=1).tolist()
-        alpha = float(alphas[np.argmin(cv_cost)])
-    else:
-        alpha = settings.penalty.alpha
-    effects, names = betas * problem.spreads[problem.columns, None], problem.terms.names
-    leading = [j for j in np.argsort(-np.abs(effects).sum(axis=1))[:SHOWN_TERMS] if problem.columns[j]]
-    path = PenaltyPath(
-        alphas=alphas.tolist(),
-        effects={names[j]: effects[j].tolist() for j in leading},
-        nonzero=np.count_nonzero(betas, axis=0).tolist(),
-        cv_cost=cv_cost,
-        cv_spread=cv_spread,
-    )
-    return alpha, path, betas[:, np.abs(np.log(alphas / alpha)).argmin()]
-
-
-def solve_penalised(problem: Problem, alpha: float, settings: Settings, start: Array | None = None) -> Solution:
-    beta, aliased, proved = Quadratic(problem, settings).solve(alpha, start)
+def solve_penalised(problem: Problem, solver: Solver) -> Solution:
+    alpha = solver.alpha
+    start = problem.beta(solver.start.theta) if solver.start else None
+    beta, aliased, proved = Quadratic(problem, solver.penalty).solve(alpha, start)
     linear = problem.linear(beta)
     descent = None if proved else Descent(len(SWEEP_TOLERANCES), False, None, [], [])
     squares = linear.squared_error(problem.moments)

@@ -9,13 +9,17 @@ import numpy as np
 
 from lrpipe.arrays import Array
 from lrpipe.compute import progress
-from lrpipe.compute.engine import TASK_BYTES, read_ahead
-from lrpipe.fitting.problem import Solution
+from lrpipe.compute.engine import read_ahead
+from lrpipe.compute.memory import sgd_bytes
+from lrpipe.data.dataset import Dataset
+from lrpipe.data.stored import StoredDataset
+from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solvers import full_batch
 from lrpipe.fitting.solvers.coordinates import Coordinates, textbook_coordinates, whitened_coordinates
 from lrpipe.fitting.solvers.epochs import Buffer, Tile, epoch_buffers
 from lrpipe.fitting.solvers.monitor import Monitor
-from lrpipe.fitting.solvers.objective import Checkpoint, Objective, State, Tolerance
+from lrpipe.fitting.solvers.objective import Objective, Tolerance
+from lrpipe.fitting.solvers.solver import Solution, Solver, State
 from lrpipe.kernels.descent import stochastic_steps
 
 TOLERANCE = Tolerance(estimate=2e-4, bound=1e-3)
@@ -39,7 +43,7 @@ class Trainer:
 
     @property
     def task_bytes(self) -> int:
-        return max(TASK_BYTES, 40 * self.batch * len(self.coordinates.dense))
+        return sgd_bytes(self.batch, len(self.coordinates.dense))
 
     def _tiles(self, buffers: Sequence[Buffer], depth: int) -> Iterator[Ready]:
         """Buffers are read ahead on one thread, and their tiles shuffled and transformed ahead on others."""
@@ -77,12 +81,13 @@ class Trainer:
         return sum(buffer.rows for buffer in share), state
 
 
-def _trainer(objective: Objective, solver: str) -> Trainer:
-    settings, count = objective.settings, objective.problem.moments.rows
-    batch = min(count, 1 if solver == "sgd" else settings.solving.batch_size or 10)
-    if settings.solving.textbook:
+def _trainer(objective: Objective) -> Trainer:
+    options = objective.options
+    count = objective.problem.moments.rows
+    batch = min(count, 1 if options.solver == "sgd" else options.batch_size or 10)
+    if options.textbook:
         coordinates = textbook_coordinates(objective)
-        rate, decay = settings.solving.decay or (settings.solving.learning_rate or 0.0, None)
+        rate, decay = options.decay or (options.learning_rate or 0.0, None)
     else:
         # Per row, the rate starts at 1/(4 × terms) and has halved after `horizon` rows.
         coordinates = whitened_coordinates(objective)
@@ -90,8 +95,8 @@ def _trainer(objective: Objective, solver: str) -> Trainer:
         rate = max(horizon / (4 * max(coordinates.size, 1)), 12.5)
         decay = max(horizon / batch, 2 * rate)
     stride = max(1, min(count // 8, max(16, len(coordinates.level_scales) // 4)) // batch)
-    mean_weight, every = objective.problem.weight / count, settings.solving.monitor_every or 1000
-    return Trainer(coordinates, batch, rate, decay, not settings.solving.textbook, mean_weight, every, stride)
+    mean_weight, every = objective.problem.weight / count, options.monitor_every or 1000
+    return Trainer(coordinates, batch, rate, decay, not options.textbook, mean_weight, every, stride)
 
 
 def _average(results: list[tuple[int, State]]) -> State:
@@ -101,28 +106,36 @@ def _average(results: list[tuple[int, State]]) -> State:
     return results[0][1] | {name: np.asarray(weights @ [state[name] for _, state in results]) for name in names}
 
 
-def descend_stochastic(objective: Objective, start: Array, checkpoint: Checkpoint | None, solver: str) -> Solution:
-    settings, rows, problem = objective.settings, objective.rows, objective.problem
-    trainer = _trainer(objective, solver)
-    coordinates, engine = trainer.coordinates, rows.engine
-    engine.require(trainer.task_bytes, "This --batch-size")
-    most = settings.solving.epochs or int(np.clip(2e7 // problem.moments.rows, 20, 2000))
-    point = np.zeros(coordinates.size) if settings.solving.textbook else coordinates.from_theta(problem.theta(start))
+def descend_stochastic(problem: Problem, dataset: Dataset, solver: Solver) -> Solution:
+    assert isinstance(dataset, StoredDataset)
+    options = solver.options
+    checkpoint = solver.checkpoint
+    engine = dataset.engine
+    objective = Objective(problem, dataset, solver)
+    trainer = _trainer(objective)
+    coordinates = trainer.coordinates
+    engine.plan.require(trainer.task_bytes, "This --batch-size")
+    most = options.epochs or int(np.clip(2e7 // problem.moments.rows, 20, 2000))
+    point = (
+        np.zeros(coordinates.size)
+        if options.textbook
+        else coordinates.from_theta(problem.theta(objective.start(solver.start)))
+    )
     fresh = dict.fromkeys(("updates", "averaged", "epoch", "buffer"), np.array(0))
     fresh |= {"point": point, "total": np.zeros(len(point))} | Monitor(1).state()
     state = (checkpoint and checkpoint.load()) or fresh
     if engine.workers > 1:
-        progress.note(f"On a cluster, {solver} trains on each worker's share and averages the models every epoch.")
+        progress.note(f"On a cluster, {solver.name} trains on each worker's share and averages the models every epoch.")
 
-    with progress.activity("Training", rows.count * most if settings.solving.epochs else None) as activity:
+    with progress.activity("Training", dataset.rows * most if options.epochs else None) as activity:
         while True:
             epoch = int(state["epoch"])
             # The average covers the second half of a given number of epochs, or else of a power of two.
-            restart = epoch == most // 2 if settings.solving.epochs else epoch & (epoch - 1) == 0
+            restart = epoch == most // 2 if options.epochs else epoch & (epoch - 1) == 0
             if restart and not state["buffer"]:
                 state |= {"total": fresh["total"], "averaged": fresh["averaged"]}
-            buffers = epoch_buffers(rows, settings.splitting.seed, epoch, trainer.batch)
-            for reached in _epoch(trainer, objective, state, buffers, rows.count // 2 if most == 1 else 0):
+            buffers = epoch_buffers(dataset, solver.seed, epoch, trainer.batch)
+            for reached in _epoch(trainer, objective, state, buffers, dataset.rows // 2 if most == 1 else 0):
                 state, latest = reached, Monitor(1, reached).latest
                 objective.check(np.nan_to_num(latest) if np.isfinite(state["point"]).all() else np.inf)
                 activity.detail = f"epoch {epoch + 1}, cost {latest:.6g}"
@@ -131,7 +144,7 @@ def descend_stochastic(objective: Objective, start: Array, checkpoint: Checkpoin
             state |= {"epoch": np.array(epoch + 1), "buffer": np.array(0)}
             point = state["total"] / state["averaged"] if state["averaged"] else state["point"]
             beta = problem.beta(coordinates.to_theta(point))
-            if epoch + 1 == most or (epoch and not settings.solving.epochs):
+            if epoch + 1 == most or (epoch and not options.epochs):
                 cost, gradient = objective.at(beta)
                 if epoch + 1 == most or objective.estimate(cost, gradient) <= TOLERANCE.estimate:
                     return _conclude(objective, beta, cost, gradient, state)
@@ -143,10 +156,12 @@ def _conclude(objective: Objective, beta: Array, cost: float, gradient: Array, s
     Levels that stay codes are not whitened, so steps can stall far from the optimum. The proof on wide
     data finds that optimum, and it takes their place unless the epochs or the rate were given.
     """
-    settings, epochs, monitor = objective.settings, int(state["epoch"]), Monitor(1, state)
+    options = objective.options
+    epochs = int(state["epoch"])
+    monitor = Monitor(1, state)
     objective.check(cost, 1.5)
     verdict = objective.verdict(cost, gradient, TOLERANCE)
-    if verdict.converged or settings.solving.epochs or settings.solving.textbook:
+    if verdict.converged or options.epochs or options.textbook:
         return objective.finish(
             beta, cost, full_batch.judge(objective, beta, cost, gradient, TOLERANCE), epochs, monitor
         )
@@ -161,10 +176,11 @@ def _conclude(objective: Objective, beta: Array, cost: float, gradient: Array, s
 
 def _epoch(trainer: Trainer, objective: Objective, state: State, buffers: list[Buffer], after: int) -> Iterator[State]:
     """The states along what is left of one epoch."""
-    engine, first = objective.rows.engine, int(state["buffer"])
+    engine = objective.dataset.engine
+    first = int(state["buffer"])
     if engine.local:
         after -= sum(buffer.rows for buffer in buffers[:first])
-        depth = engine.in_flight(trainer.task_bytes)
+        depth = engine.plan.in_flight(trainer.task_bytes)
         for done, reached in enumerate(trainer.train(state, buffers[first:], after, depth), first + 1):
             yield reached | {"buffer": np.array(done)}
     elif left := buffers[first:]:

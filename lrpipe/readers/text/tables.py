@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from lrpipe.compute import progress
+from lrpipe.compute import memory, progress
 from lrpipe.compute.engine import Engine
 from lrpipe.design.batch import BadRow
 from lrpipe.design.notation import MARKERS
@@ -40,7 +40,7 @@ class TextPiece:
 
     def task_bytes(self, columns: Mapping[int, bool]) -> int:
         cells = self.rows * len(columns) if self.text.plain else SLAB_BYTES // 2
-        return 4 * SLAB_BYTES + 40 * cells
+        return memory.text_bytes(SLAB_BYTES, cells)
 
     def read(self, columns: Mapping[int, bool]) -> Iterator[Raw]:
         if self.text.plain:

@@ -5,36 +5,44 @@ import functools
 import heapq
 import math
 import operator
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lrpipe import limits
-from lrpipe.compute import progress, storage
+from lrpipe.compute import memory, progress, storage
 from lrpipe.compute.engine import Engine, Serial
-from lrpipe.compute.memory import check_disk
-from lrpipe.data.chunks import CHUNK_BYTES
 from lrpipe.data.drop import Contents, StoredDrop
 from lrpipe.data.magnitudes import Profile
-from lrpipe.data.reducers import merge_groups, summarise_blocks
-from lrpipe.data.shuffle import RUN_BYTES, Run, deal_piles, first_pass, second_pass
+from lrpipe.data.reducers import ByFold, MomentsOf
+from lrpipe.data.shuffle import RUN_BYTES, Run, draw_piles, first_pass, second_pass
 from lrpipe.design.encoder import Tally
-from lrpipe.errors import InputError
+from lrpipe.errors import InputError, LrpipeError
 from lrpipe.kernels.sampling import GROUPS
 from lrpipe.linalg.block import Block, Layout
 from lrpipe.linalg.labels import Labels
-from lrpipe.linalg.part import task_bytes_of
-from lrpipe.readers.parts import EncodedPart
+from lrpipe.readers.parts import Part, task_bytes_of
 
+CHUNK_BYTES = 10 << 20  # a chunk is one task of a pass, and Dask takes a fifth of a millisecond for each
 OWN_TASK_BYTES = 200 << 20  # a smaller drop is stored by one task
 
 Stored = tuple[Contents, Tally]
 
 
-def stored_bytes(layout: Layout, parts: Sequence[EncodedPart]) -> int:
+def stored_bytes(layout: Layout, parts: Sequence[Part]) -> int:
     """An estimate, in float64 unless the file is known to hold float32."""
     return sum(part.rows * layout.row_bytes(4 if part.single else 8) for part in parts)
+
+
+def check_disk(needed: int, folder: str) -> None:
+    needed += 2 * memory.MB
+    if not storage.is_remote(folder) and needed > (free := shutil.disk_usage(folder).free):
+        raise LrpipeError(
+            f"Storing the rows needs about {needed // memory.MB:,} MB in {storage.shown(folder)}, "
+            f"and {free // memory.MB:,} MB are free. Free some space, or choose another disk."
+        )
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,7 @@ class Shuffle:
     url: str
     scratch: str
     layout: Layout
-    parts: Sequence[EncodedPart]
+    parts: Sequence[Part]
     limit: int
     profiled: Sequence[str] = ()  # the columns whose magnitudes to keep
     durable: bool = True
@@ -56,7 +64,7 @@ class Shuffle:
 
     @property
     def task_bytes(self) -> int:
-        return task_bytes_of(self.parts) + min(2 * RUN_BYTES, 2 * self.size)
+        return memory.shuffle_bytes(task_bytes_of(self.parts), min(RUN_BYTES, self.size))
 
     def run(self, engine: Engine) -> Stored | InputError:
         try:
@@ -68,7 +76,8 @@ class Shuffle:
             storage.remove(self.scratch)
 
     def _store(self, engine: Engine) -> Stored:
-        layout, room = self.layout, engine.room(self.task_bytes) // max(len(self.parts), 1)
+        layout = self.layout
+        room = engine.room(self.task_bytes) // max(len(self.parts), 1)
         each = functools.partial(first_pass, list(self.profiled), self.scratch, room)
         passed = engine.map(each, self.parts, self.task_bytes)
         runs = [run for found, _, _ in passed for run in found]
@@ -76,14 +85,14 @@ class Shuffle:
         contents = self._contents(runs, tally)
         drop = StoredDrop(self.url, self.name, layout, contents, self.durable)
         labels = Labels.union([run.labels for run in runs] or [Block.empty(layout).labels])
-        moments = [summarise_blocks(layout, self.limit, [])] * GROUPS
+        reducer = ByFold(MomentsOf(self.limit))
+        moments = {}
         if runs:
             salt = self.parts[0].salt
-            write = functools.partial(second_pass, drop, runs, labels, salt, self.limit)
-            merge = functools.partial(merge_groups, self.limit)
-            piles = deal_piles(runs, contents, salt)
+            write = functools.partial(second_pass, drop.rows, runs, labels, salt, reducer)
+            piles = draw_piles(runs, contents, salt)
             with storage.flushing(self.url) if self.durable and len(piles) > 1 else contextlib.nullcontext():
-                moments = engine.reduce(write, piles, merge, self.task_bytes)
+                moments = engine.reduce(write, piles, reducer.merge, self.task_bytes)
         drop.seal(labels, moments, Profile.magnitudes([profile for _, _, profile in passed]))
         return contents, tally
 
@@ -100,7 +109,7 @@ class Shuffle:
 def store_drops(jobs: Sequence[Shuffle], folder: str, engine: Engine) -> list[Stored | InputError]:
     """Drops are stored side by side, unless one is large and has parts for every thread. The bytes are the same."""
     task_bytes = max((job.task_bytes for job in jobs), default=1)
-    threads = min(engine.in_flight(task_bytes), len(jobs))
+    threads = min(engine.plan.in_flight(task_bytes), len(jobs))
     beside = {i: job for i, job in enumerate(jobs) if job.size <= OWN_TASK_BYTES or len(job.parts) < threads}
     sizes = [job.size for job in jobs]
     scratch = max([*sizes, sum(heapq.nlargest(threads, (sizes[i] for i in beside)))])

@@ -1,0 +1,35 @@
+"""Holds BLAS to one thread while our tasks run, so that results do not depend on the number of threads."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from threadpoolctl import ThreadpoolController
+
+# The count belongs to the process, so of jobs that overlap only the last to end restores it.
+_lock = threading.Lock()
+_jobs: list[ThreadpoolController] = []
+_limits = contextlib.ExitStack()
+
+
+def _let_go(pools: ThreadpoolController) -> None:
+    """threadpoolctl ignores other threads until the one that set a limit leaves a `with`. An idle one will do."""
+    with pools.limit():
+        pass
+
+
+@contextlib.contextmanager
+def single_threaded(pools: ThreadpoolController) -> Iterator[None]:
+    """`pools` knows only the libraries that were loaded before it was made, and SciPy brings a BLAS of its own."""
+    with _lock:
+        _limits.callback(_let_go, pools)
+        _limits.callback(pools.limit(limits=1, user_api="blas").restore_original_limits)
+        _let_go(pools)
+        _jobs.append(pools)
+    try:
+        yield
+    finally:
+        with _lock:
+            _jobs.pop()
+            if not _jobs:
+                _limits.close()

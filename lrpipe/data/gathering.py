@@ -1,0 +1,83 @@
+"""The data set for a single fit: its source, or a temporary store if the solver needs many passes."""
+
+import contextlib
+import itertools
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+
+from lrpipe.compute import storage
+from lrpipe.compute.engine import Engine
+from lrpipe.compute.memory import column_limit
+from lrpipe.data.copying import copy_of
+from lrpipe.data.dataset import Dataset
+from lrpipe.data.drop import StoredDrop
+from lrpipe.data.pool import Pool
+from lrpipe.data.source import SourceDataset
+from lrpipe.data.store import Shuffle, check_disk, store_drops, stored_bytes
+from lrpipe.data.stored import StoredDataset
+from lrpipe.design.design import Design
+from lrpipe.design.encoder import Tally
+from lrpipe.errors import InputError
+from lrpipe.linalg.block import block_rows
+from lrpipe.options.groups import Settings
+from lrpipe.readers.parts import Part, Split
+
+Drops = Sequence[Sequence[Part]]
+
+
+def plan_memory(engine: Engine, design: Design, levels: int, limit: int, folded: bool) -> None:
+    """`levels` is a guess at how many the factors have."""
+    width = design.layout.width
+    engine.plan.plan_model(design.layout.numeric, levels, width * block_rows(width), limit, folded)
+
+
+@contextlib.contextmanager
+def gathered(
+    design: Design, levels: int, open_drops: Callable[[Split | None], Drops], settings: Settings, engine: Engine
+) -> Iterator[Dataset]:
+    solver = settings.solving.solver
+    folded = settings.solving.stochastic or settings.penalty.alpha == "auto"
+    limit = column_limit(settings, folded)
+    plan_memory(engine, design, levels, limit, folded)
+    drops = open_drops(Split(settings.splitting.seed, 0.0) if folded else None)
+    parts = list(itertools.chain(*drops))
+    if solver == "exact" or (solver == "auto" and levels <= limit):
+        source = SourceDataset(design, engine, parts, limit)
+        source.summarise()
+        if solver == "exact" or source.moments.complete:
+            yield source
+            return
+    with _temporary_folder(settings.resources.scratch, engine) as folder:
+        if settings.solving.stochastic:
+            yield _shuffled(design, drops, limit, engine, folder)
+        else:
+            check_disk(stored_bytes(design.layout, parts), folder)
+            yield copy_of(SourceDataset(design, engine, parts, limit), folder)
+
+
+@contextlib.contextmanager
+def _temporary_folder(scratch: str | None, engine: Engine) -> Iterator[str]:
+    folder = f"{storage.absolute(scratch or tempfile.gettempdir())}/lrpipe-{secrets.token_hex(6)}"
+    try:
+        storage.make_private(folder)
+        engine.check_visible([folder], "--scratch")
+        yield folder
+    finally:
+        storage.remove(folder)
+
+
+def _shuffled(design: Design, drops: Drops, limit: int, engine: Engine, folder: str) -> StoredDataset:
+    jobs = [
+        Shuffle(f"drop {i + 1}", f"{folder}/{i}", f"{folder}/runs-{i}", design.layout, parts, limit, durable=False)
+        for i, parts in enumerate(drops)
+    ]
+    stored, tallies = [], []
+    for job, result in zip(jobs, store_drops(jobs, folder, engine)):
+        if isinstance(result, InputError):
+            raise result
+        stored.append(StoredDrop(job.url, job.name, design.layout, result[0]))
+        tallies.append(result[1])
+    dataset = StoredDataset(Pool(design, engine, stored, limit))
+    dataset.tally = Tally.sum(tallies)
+    return dataset
