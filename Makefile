@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-KERNEL_TESTS := tests/test_kernels.py tests/test_numbers.py tests/test_inference.py tests/test_gradient.py
+KERNEL_TESTS := tests/kernels tests/linalg $(addprefix tests/fitting/test_,numbers.py inference.py gradient.py)
 
 .PHONY: install demo test lint test-bounds test-fuzz test-installs test-crashes bench bench-threads constraints
 
@@ -27,13 +27,13 @@ test-bounds: $(VENV)/.dev
 
 # Installs a wheel and a git URL into new environments, for each Python in PYTHONS, and runs the demo there.
 test-installs: $(VENV)/.dev
-	LRPIPE_PYTHONS="$(or $(PYTHONS),$(PYTHON))" $(BIN)/pytest --quiet --numprocesses 2 tests/test_installs.py
+	LRPIPE_PYTHONS="$(or $(PYTHONS),$(PYTHON))" $(BIN)/pytest --quiet --numprocesses 2 tests/end_to_end/test_installs.py
 
 test-fuzz: $(VENV)/.dev
-	LRPIPE_FUZZ=$(or $(SEEDS),1000) $(BIN)/pytest --quiet --numprocesses 2 tests/test_fuzz.py
+	LRPIPE_FUZZ=$(or $(SEEDS),1000) $(BIN)/pytest --quiet --numprocesses 2 tests/readers/test_fuzz.py
 
 test-crashes: $(VENV)/.dev
-	LRPIPE_CRASHES=50 $(BIN)/pytest --quiet --numprocesses 2 tests/test_crashes.py
+	LRPIPE_CRASHES=50 $(BIN)/pytest --quiet --numprocesses 2 tests/end_to_end/test_crashes.py
 
 # JOBS names some of the benchmarks; by default all run.
 bench: $(VENV)/.dev .venv-peers/.installed

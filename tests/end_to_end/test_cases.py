@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from helpers import BIN, ROOT
 
-FOLDER = ROOT / "tests/cases"
+FOLDER = ROOT / "tests/end_to_end/cases"
 CASES = json.loads((FOLDER / "cases.json").read_text())
 
 
