@@ -46,19 +46,27 @@ class Levels(NamedTuple):
             labels = labels.str.replace(r"^(-?(?:0|[1-9]\d*))\.0+$", "${1}")
         if (labels.str.len_bytes() <= 5).any():
             labels = labels.replace(_RESPELLED)
-        if not distinct.null_count() and labels.equals(raw):
+        # An Arrow dictionary may repeat a value. Only a short one is worth the check: long ones come from decoders.
+        if not distinct.null_count() and labels.equals(raw) and (len(raw) > 10_000 or raw.n_unique() == len(raw)):
             return cls(codes, raw)
         merged, labels = factorise(labels)
         return cls(codes if len(labels) == len(raw) else merged.take(codes), labels)
 
     def relabelled(self, labels: pl.Series) -> "Levels":
         """With new labels in place of the old ones. Those that have become equal are merged."""
-        return self if labels.equals(self.labels) else Levels.tidy(self.codes, labels)
+        if labels.equals(self.labels):
+            return self
+        merged, distinct = factorise(labels)
+        return Levels.tidy(merged.take(self.codes), distinct)
 
     def with_truths(self, false: str, true: str) -> "Levels":
         """With every word for false and for true spelled as given."""
         spellings = dict.fromkeys(FALSE_WORDS, false) | dict.fromkeys(TRUE_WORDS, true)
         return self.relabelled(self.labels.str.to_lowercase().replace_strict(spellings, default=self.labels))
+
+    def without_final_zeros(self) -> "Levels":
+        """With 0.50 as 0.5."""
+        return self.relabelled(self.labels.str.replace(r"^(-?[0-9]+\.[0-9]*[1-9])0+$", "${1}"))
 
     def text(self) -> pl.Series:
         return self.labels.replace(MISSING, None).gather(self.codes)

@@ -25,6 +25,7 @@ class Variable(msgspec.Struct, frozen=True, omit_defaults=True):
     baseline: str | None = None  # the level that comes first
     order: tuple[str, ...] = ()  # the levels that come next; any others follow in sorted order
     listed: bool = False  # whether the user gave `order` as all the levels that there are
+    by_value: bool = False  # whether its levels are numbers, so that 0.5 and 0.50 are one
     truths: tuple[str, str] | None = None  # of a yes/no category, the labels of every word for false and for true
 
     def spelled(self, label: str) -> str:

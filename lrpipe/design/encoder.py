@@ -92,6 +92,7 @@ class Encoder:
             levels = _computed_levels(self._batch.series(str(column), "clock"))
         else:
             levels = _computed_levels(self._computed[variable.expr]) if column is None else self._batch.texts[column]
+        levels = levels.without_final_zeros() if variable.by_value else levels
         return levels.with_truths(*variable.truths) if variable.truths else levels
 
     def _factor(self, factor: FactorTerm, columns: list[Array]) -> Levels:

@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from functools import cache, reduce
 from typing import Any
@@ -85,6 +85,20 @@ def _defined(value: pl.Expr) -> pl.Expr:
     return pl.when(value.is_finite()).then(value)
 
 
+def _by_numpy(function: np.ufunc) -> Callable[..., pl.Expr]:
+    """Polars multiplies by the reciprocal of a constant divisor: 7 / 10 is more than 0.7, and log10(1000) under 3."""
+
+    def apply(operands: Sequence[pl.Series]) -> pl.Series:
+        with np.errstate(all="ignore"):
+            return pl.Series(function(*(operand.to_numpy() for operand in operands)))
+
+    return lambda *operands: _defined(pl.map_batches(operands, apply, pl.Float64, is_elementwise=True))
+
+
+def _seconds(microseconds: pl.Expr) -> pl.Expr:
+    return _by_numpy(np.divide)(microseconds, pl.lit(1e6))
+
+
 def _test(compare: Callable[[Any, Any], Any]) -> Callable[..., pl.Expr]:
     return lambda a, b: compare(a, b).cast(pl.Float64)
 
@@ -106,9 +120,9 @@ OPERATIONS: dict[str, Callable[..., pl.Expr]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
-    "/": lambda a, b: _defined(a / b),
-    "//": lambda a, b: _defined((a / b).floor()),
-    "%": lambda a, b: _defined(a % b),
+    "/": _by_numpy(np.divide),
+    "//": _by_numpy(np.floor_divide),
+    "%": _by_numpy(np.remainder),
     "**": lambda a, b: _defined(a.pow(b)),
     **{op: _test(compare) for op, compare in COMPARISONS.items()},
     "and": _logic(operator.and_),
@@ -119,8 +133,8 @@ OPERATIONS: dict[str, Callable[..., pl.Expr]] = {
     "where": lambda condition, a, b: _choice(condition != 0, a, b),
     "rank": _rank,
     "log": lambda a: _defined(a.log()),
-    "log2": lambda a: _defined(a.log(2)),
-    "log10": lambda a: _defined(a.log10()),
+    "log2": _by_numpy(np.log2),
+    "log10": _by_numpy(np.log10),
     "log1p": lambda a: _defined(a.log1p()),
     "exp": lambda a: _defined(a.exp()),
     "sqrt": lambda a: _defined(a.sqrt()),
@@ -140,8 +154,8 @@ OPERATIONS: dict[str, Callable[..., pl.Expr]] = {
     "month": lambda t: t.dt.month().cast(pl.Float64),
     "year": lambda t: t.dt.year().cast(pl.Float64),
     "date": lambda t: t.dt.truncate("1d"),
-    "epoch": lambda t: t.dt.epoch("us") / 1e6,
-    "elapsed": lambda a, b: (a.dt.epoch("us") - b.dt.epoch("us")) / 1e6,
+    "epoch": lambda t: _seconds(t.dt.epoch("us")),
+    "elapsed": lambda a, b: _seconds(a.dt.epoch("us") - b.dt.epoch("us")),
     "wall": lambda t: t.dt.replace_time_zone(None),
 }
 

@@ -108,7 +108,9 @@ class Parser:
 
         node = parse_python(_LEXEME.sub(respell, self._text))
         if node is None:
-            self.fail("is not an expression. Compare with ==, and put names with spaces in `backticks`")
+            has_date = re.search(r"(?<!['\"])\b\d{4}-\d\d-\d\d", self._text)
+            remedy = "Put a date in quotes" if has_date else "Compare with ==, and put names with spaces in `backticks`"
+            self.fail(f"is not an expression. {remedy}")
         return node
 
     def convert(self, node: ast.expr) -> Expr:
@@ -177,6 +179,10 @@ class Parser:
                 return self._call(name, [of(argument) for argument in arguments])
             case ast.Call(ast.Attribute(owner, "isna" | "notna" | "between" as name), arguments, []):
                 return self._call(name, [of(each) for each in (owner, *arguments)])
+            case ast.Constant(None):
+                raise Senseless("holds None. Test for a missing value with isna()")
+            case ast.List() | ast.Tuple():
+                raise Senseless("holds a list, which goes only after `in`, as in g in ['a', 'b']")
         raise Senseless("holds something that the expression language lacks. Put odd column names in `backticks`")
 
     def _condition(self, expr: Expr) -> Expr:
@@ -197,6 +203,8 @@ class Parser:
             raise Senseless(f"must give {name} {counted(_ARGUMENTS[name], 'argument')}")
         if name in _OF_NUMBERS:
             return Expr(name, tuple(map(as_number, arguments)))
+        if name == "hour" and self._scope.facts(arguments[0]).seconds:
+            return Expr("//", (as_number(arguments[0]), constant(3600)))
         if name in _OF_TIMES:
             return Expr(name, (on_clock(as_time(arguments[0])),))
         match name, arguments:

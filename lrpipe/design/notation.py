@@ -31,6 +31,8 @@ class Notation(msgspec.Struct, frozen=True, omit_defaults=True):
     # In format version 1 it is None: a typed column keeps its own zone, and text with an offset becomes UTC.
     zone: str | None = None
     composed: bool = False  # whether levels are put in Unicode's composed form; not so in format version 1
+    currencies: dict[str, str] = {}  # by column
+    durations: tuple[str, ...] = ()  # the columns that hold durations or times of day
     skipped_lines: tuple[int, ...] = ()  # those of training. In other files they go only if they hold no data
 
     def under(self, decimal: str | None, date_order: str | None) -> "Notation":

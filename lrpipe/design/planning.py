@@ -68,7 +68,7 @@ def plan_design(roles: Columns, columns: Mapping[str, Column], source: str) -> D
     if formula.target.expr.column is None:
         sources = [name for name in columns_of([formula.target]) if name in others and name not in columns_of(features)]
         left_out |= dict.fromkeys(sources, "part of the target")
-    remarks = [columns[v.expr.column].remark for v in features if v.expr.column and v.expr.column not in categorical]
+    remarks = [columns[name].remark for name in columns_of(features) if name not in categorical]
     return Design(
         target=formula.target,
         numeric=numbers,

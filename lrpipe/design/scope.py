@@ -40,6 +40,7 @@ class Column:
     truths: tuple[str, str] | None = None  # how it spells false and true, if that is all it holds
     digits: bool = False  # text that is all numbers, such as codes with leading zeros
     binary: bool = False  # numbers that are all 0 or 1
+    by_value: bool = False  # numbers whose final zeros mean nothing, unlike those of the codes 1.1 and 1.10
     seconds: bool = False  # durations or times of day
 
 

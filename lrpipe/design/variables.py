@@ -18,7 +18,9 @@ _CATEGORY_CALLS = "C(g), C(g, Treatment('b')), C(g, levels=['b', 'a']) or releve
 
 def category(name: str, expr: Expr, scope: Scope) -> Variable:
     facts = scope.facts(expr)
-    return Variable(name, as_category(expr), categorical=True, order=facts.order, truths=facts.truths)
+    return Variable(
+        name, as_category(expr), categorical=True, order=facts.order, truths=facts.truths, by_value=facts.by_value
+    )
 
 
 def _term_name(text: str) -> str:

@@ -17,16 +17,20 @@ def review_baselines(problem: Problem, settings: Settings, first_fit: bool) -> l
     """A line for each finding. A choice that the data belies is an error, except in a retrain, which must go on."""
     baselines = baselines_of(problem)
     findings = []
+    rare: dict[str, str] = {}
     for variable, rows in _rows_by_level(problem).items():
         if mismatch := _mismatch(variable, rows):
             if first_fit:
                 raise InputError(f"--formula: {mismatch}")
             findings.append(mismatch)
         elif variable.name in baselines:
-            findings += _rare(variable, baselines[variable.name], rows, settings)
+            rare[variable.name] = _rare(variable, baselines[variable.name], rows, settings)
         elif variable.baseline is not None:
             why = "under a penalty" if settings.penalty.applies else "in this formula"
             findings.append(f"{variable.name} chooses a baseline, but {why} every level has a term of its own.")
+    if names := [name for name, finding in rare.items() if finding]:
+        others = f" So it is with {listed(names[1:])}." if names[1:] else ""
+        findings.append(rare[names[0]] + others)
     return list(dict.fromkeys(findings))
 
 
@@ -56,19 +60,19 @@ def _mismatch(variable: Variable, rows: pl.DataFrame) -> str:
     return ""
 
 
-def _rare(variable: Variable, baseline: str, rows: pl.DataFrame, settings: Settings) -> list[str]:
+def _rare(variable: Variable, baseline: str, rows: pl.DataFrame, settings: Settings) -> str:
     """Every term of the category then carries the baseline's own large error."""
     own = int(rows.filter(pl.col("level") == baseline)["rows"].sum())
     commonest = rows.filter(pl.col("rows") == pl.col("rows").max()).sort("level")
     if commonest.is_empty():
-        return []
+        return ""
     level, most = commonest.row(0)
     if not (own < min(1000, most / 100) or own < min(30, most / 10)):
-        return []
+        return ""
     column = variable.expr.column
     name = "..." if column is None else column if column.isidentifier() else f"`{column}`"
     where = "in the formula" if settings.columns.formula else "in a --formula"
-    return [
+    return (
         f"The baseline of {variable.name}, {baseline}, has only {counted(own, 'row')}, so it is rare and all its terms "
         f"are imprecise. For a common one, write C({name}, Treatment({level!r})) {where}."
-    ]
+    )

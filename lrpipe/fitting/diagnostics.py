@@ -4,6 +4,7 @@ import shlex
 from collections import defaultdict
 
 import numpy as np
+import polars as pl
 
 from lrpipe.arrays import Array
 from lrpipe.design.design import Variable
@@ -86,6 +87,12 @@ def _respelled(problem: Problem) -> list[str]:
     for f, (factor, labels) in enumerate(zip(problem.design.factors, basis.labels.lists)):
         if len(factor.variables) == 1 and len(labels) <= 1000:
             rows = problem.moments.tally[basis.starts[f] - basis.dense :][: len(labels), 0]
+            values = labels.filter(labels.str.contains(".", literal=True)).cast(pl.Float64, strict=False)
+            if len(alike := values.filter(values.is_duplicated()).drop_nulls()):
+                findings.append(
+                    f"{factor.name} has levels that are one number written in two ways, such as {alike[0]:g}. "
+                    "They are kept apart, as codes. If they are one, write them alike."
+                )
             spelling = factorise(labels.str.normalize("NFC").str.to_lowercase())[0]
             if len(slips := labels.filter((rows > 0) & (10 * rows < np.bincount(spelling, rows)[spelling]))):
                 which = f"repeat others in another case or encoding ({listed(slips, 3)})"

@@ -15,12 +15,14 @@ _REAL = "DOUBLE PRECISION"
 _SPACE = r"[\s\p{Z}\x{0b}\x{85}]"
 _OFFSET = r":\d\d(\.\d+)? ?(Z|UTC|[-+]\d\d(:?\d\d)?)$"
 _DATE_LAYOUTS = {"dmy": ("%d/%m/%y", "%d/%m/%Y"), "mdy": ("%m/%d/%y", "%m/%d/%Y"), "ymd": ("%y/%m/%d",)}
+# DuckDB's remainder has the sign of the dividend, and Python's that of the divisor.
+_MODULO = "({0} % NULLIF({1}, 0) + CASE WHEN sign({0} % NULLIF({1}, 0)) * sign({1}) < 0 THEN {1} ELSE 0 END)"
 _TEMPLATES = {
     **{op: f"({{0}} {op} {{1}})" for op in "+-*"},
     **{op: f"CAST({{0}} {op.replace('==', '=')} {{1}} AS INTEGER)" for op in COMPARISONS},
     "/": f"(CAST({{0}} AS {_REAL}) / NULLIF({{1}}, 0))",
-    "//": f"floor(CAST({{0}} AS {_REAL}) / NULLIF({{1}}, 0))",
-    "%": f"({{0}} - {{1}} * floor(CAST({{0}} AS {_REAL}) / NULLIF({{1}}, 0)))",
+    "//": f"round(({{0}} - {_MODULO}) / NULLIF({{1}}, 0))",
+    "%": _MODULO,
     "**": "CASE WHEN isfinite(TRY(power({0}, {1}))) THEN power({0}, {1}) END",
     "not": "CAST({0} = 0 AS INTEGER)",
     "isna": "CAST({0} IS NULL AS INTEGER)",
@@ -43,9 +45,7 @@ _TEMPLATES = {
     "elapsed": "EXTRACT(epoch FROM {0} - {1})",
     "wall": "{0}",
 }
-# On integers. DuckDB's remainder has the sign of the dividend, and Python's that of the divisor.
-_REMAINDER = "(({0} % NULLIF({1}, 0) + {1}) % NULLIF({1}, 0))"
-_WHOLE_TEMPLATES = _TEMPLATES | {"%": _REMAINDER, "//": f"(({{0}} - {_REMAINDER}) // NULLIF({{1}}, 0))"}
+_INTEGER_TEMPLATES = _TEMPLATES | {"//": f"(({{0}} - {_MODULO}) // NULLIF({{1}}, 0))"}
 
 
 def _text(value: str) -> str:
@@ -107,9 +107,15 @@ class _Columns:
             f"CASE WHEN lower(cell) IN ({_texts(TRUE_WORDS)}) THEN 1 "
             f"WHEN lower(cell) IN ({_texts(FALSE_WORDS)}) THEN 0 ELSE CAST({digits} AS {_REAL}) END"
         )
+        if column in self._notation.durations:
+            parsed = f"COALESCE(TRY_CAST(cell AS {_REAL}), epoch(CAST(replace(cell, '+', '') AS INTERVAL)))"
         written = f"list_transform([{self._cell(column)}], lambda cell: {parsed})[1]"
         typed = f"CAST({_name(column)} AS {_REAL})"
-        value = f"NULLIF(CASE WHEN typeof({_name(column)}) = 'VARCHAR' THEN {written} ELSE {typed} END, 'NaN')"
+        if column in self._notation.durations:  # Parquet's durations reach DuckDB as integers of an unknown unit
+            refusal = _text(f"Give {column} as an INTERVAL, a TIME, or seconds of type DOUBLE.")
+            typed = f"CASE WHEN typeof({_name(column)}) = 'BIGINT' THEN error({refusal}) ELSE {typed} END"
+        is_written = f"typeof({_name(column)}) IN ('VARCHAR', 'BOOLEAN', 'TIME', 'INTERVAL')"
+        value = f"NULLIF(CASE WHEN {is_written} THEN {written} ELSE {typed} END, 'NaN')"
         for sentinel in map(float, filter(_is_number, self._na_values)):
             single = f"TRY_CAST({_real(sentinel)} AS FLOAT)"
             value = (
@@ -211,7 +217,7 @@ class _Writer:
             return self._columns.integer(expr.column)
         if not expr.args:
             return f"CAST('{int(expr.value or 0)}' AS HUGEINT)"
-        return _applied(_WHOLE_TEMPLATES[expr.op], [self._integer(argument) for argument in expr.args])
+        return _applied(_INTEGER_TEMPLATES[expr.op], [self._integer(argument) for argument in expr.args])
 
     def _level(self, variable: Variable) -> str:
         label = self.value(variable.expr)
@@ -220,6 +226,11 @@ class _Writer:
             label = f"regexp_replace({label}, '( 00:00:00)?\\.0{{6}}$|(\\.\\d{{3}})000$', '\\2')"
         elif type_of(variable.expr) != "text":
             label = _label(f"CAST(CAST({label} AS {_REAL}) + 0e0 AS VARCHAR)")
+        if variable.by_value:
+            label = f"regexp_replace({label}, '^(-?[0-9]+\\.[0-9]*[1-9])0+$', '\\1')"
+        if variable.expr.op not in ("text", "clock") and (respelled := self._with_exponents(variable)):
+            cases = "".join(f" WHEN {_text(theirs)} THEN {_text(ours)}" for theirs, ours in respelled.items())
+            label = f"list_transform([{label}], lambda cell: CASE cell{cases} ELSE cell END)[1]"
         if variable.truths:
             false, true = map(_text, variable.truths)
             spelled = (
@@ -228,6 +239,18 @@ class _Writer:
             )
             label = f"list_transform([{label}], lambda cell: {spelled})[1]"
         return f"COALESCE({label}, {_text(MISSING)})"
+
+    def _with_exponents(self, variable: Variable) -> dict[str, str]:
+        """The levels that DuckDB, like Python, spells with an exponent, by that spelling."""
+        levels = {
+            label.split(JOINER)[i]
+            for factor, labels in zip(self._model.design.factors, self._model.predictor.labels)
+            for i, category in enumerate(factor.categories)
+            if category.name == variable.name
+            for label in labels
+        }
+        spellings = {repr(float(level)): level for level in sorted(levels) if _is_number(level) and not level.isdigit()}
+        return {theirs: ours for theirs, ours in spellings.items() if "e" in theirs and theirs != ours}
 
     def _lookup(self, key: list[str], effects: dict[str, float], otherwise: str) -> str:
         joiner = f" || chr({ord(JOINER)}) || "

@@ -255,6 +255,8 @@ class InMemory:
             if column.dtype == "category":  # its levels may be intervals or other objects
                 column = column.cat.rename_categories(str)
                 unranked += [] if column.cat.ordered else [i]
+            elif str(column.dtype).startswith("period"):
+                column = column.dt.to_timestamp()
             try:
                 columns.append(pa.array(column, from_pandas=True))
             except (pa.ArrowException, OverflowError, TypeError):

@@ -50,6 +50,12 @@ class ParquetPiece:
             return rows
         return math.ceil(self.rows / max(1, round(self.rows / (2 * rows))))
 
+    def _as_dictionaries(self, footer: Any, names: set[str]) -> list[str]:
+        """Those of these columns that pyarrow can decode as dictionaries: all that are not delta-encoded."""
+        leaves = [j for j in range(footer.num_columns if names else 0) if footer.schema.column(j).path in names]
+        chunks = (footer.row_group(group).column(j) for group in self.groups for j in leaves)
+        return sorted(names - {chunk.path_in_schema for chunk in chunks if "DELTA" in " ".join(chunk.encodings)})
+
     def read(self, columns: Mapping[int, bool], head: int | None = None) -> Iterator[Raw]:
         """With `head`, only that many rows are wanted."""
         import pyarrow.parquet as pq
@@ -60,7 +66,7 @@ class ParquetPiece:
             reader = pq.ParquetFile(
                 source,
                 metadata=footer,
-                read_dictionary=[names[i] for i in positions if not columns[i]],
+                read_dictionary=self._as_dictionaries(footer, {names[i] for i in positions if not columns[i]}),
                 pre_buffer=False,
                 buffer_size=(1 << 20) if storage.is_remote(self.file.url) else 1 << 14,
                 coerce_int96_timestamp_unit="us",

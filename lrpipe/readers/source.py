@@ -20,7 +20,7 @@ from lrpipe.readers.files import File
 from lrpipe.readers.formats import open_table
 from lrpipe.readers.parts import FirstRow, SourcePart, Split
 from lrpipe.readers.table import SAMPLE_ROWS, Declared, Request
-from lrpipe.readers.types.conventions import Votes, way_in_file
+from lrpipe.readers.types.conventions import Votes, leading, way_in_file
 from lrpipe.readers.types.guesses import NO_GUESSES, Guesses, Heading
 
 VOTING_CELLS = 50_000
@@ -136,9 +136,15 @@ class Source:
                     del written[name]
         if self.reading.decimal or not written:
             return marks | dict.fromkeys(written, self.reading.decimal)
-        voters = list(written.values()) if self.table.typed or self.table.native else self._flat
-        rows = 20 + VOTING_CELLS // len(voters)
-        return marks | self._ways(written, voters, rows, numbers.decimal_votes, settled, guesses)
+        rows = 20 + VOTING_CELLS // len(self._flat)
+        votes = self._votes(written.values(), rows, numbers.decimal_votes)
+        if not leading(votes) and votes and not self.table.native:
+            others = dict(zip(self._flat, self.table.sample(rows, self._flat)))
+            telling = [i for i, cells in others.items() if numbers.is_telling(cells.drop_nulls().unique())]
+            votes = self._votes({*written.values(), *telling}, rows, numbers.decimal_votes)
+        return marks | self._ways(
+            written, votes, lambda i: self._votes([i], rows, numbers.decimal_votes), settled, guesses
+        )
 
     def _date_orders(
         self, sources: dict[Need, int | str], settled: Convention, guesses: Guesses
@@ -147,23 +153,19 @@ class Source:
         orders: dict[str, str | None] = {name: self.reading.date_order or settled.of(name) for name, _ in sources}
         if self.reading.date_order or self.reading.date_format or not written:
             return orders
-        return orders | self._ways(written, list(written.values()), SAMPLE_ROWS, times.order_votes, settled, guesses)
+        votes = functools.partial(self._votes, rows=SAMPLE_ROWS, vote=times.order_votes)
+        return orders | self._ways(written, votes(written.values()), lambda i: votes([i]), settled, guesses)
+
+    def _votes(self, positions: Iterable[int], rows: int, vote: Callable[[pl.Series], Votes]) -> Votes:
+        return vote(pl.concat(self.table.sample(rows, list(positions))).str.strip_chars())
 
     def _ways(
-        self,
-        columns: dict[str, int],
-        voters: list[int],
-        rows: int,
-        vote: Callable[[pl.Series], Votes],
-        settled: Convention,
-        guesses: Guesses,
+        self, columns: dict[str, int], whole: Votes, own: Callable[[int], Votes], settled: Convention, guesses: Guesses
     ) -> dict[str, str | None]:
-        """How each column is written here, given the settled way and the first `rows` of the columns that vote."""
-        cells = dict(zip(voters, self.table.sample(rows, voters)))
-        whole = vote(pl.concat(cells.values()).str.strip_chars())
+        """How each column is written here, given the settled way, the file's votes and each column's own."""
         ways = {}
         for name, i in columns.items():
-            ways[name] = way_in_file(name, settled, whole, lambda i=i: vote(cells[i].str.strip_chars()))  # type: ignore[misc]
+            ways[name] = way_in_file(name, settled, whole, functools.partial(own, i))
             if ways[name] != settled.of(name):
                 guesses.doubt(name)
         if unusual := [name for name, way in ways.items() if settled.of(name) not in (None, way)]:

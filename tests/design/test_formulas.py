@@ -164,6 +164,7 @@ FUNCTIONS = {
     "round(floor(a) + 0.5) + round(a, 1) + round(b, -1)": (FRAME.a // 1 + 0.5).round()
     + FRAME.a.round(1)
     + FRAME.b.round(-1),
+    "floor(log10(power(10, floor(b / 100)))) + floor(log2(power(2, floor(b / 30))))": FRAME.b // 100 + FRAME.b // 30,
     "ceil(a)": np.ceil(FRAME.a),
     "minimum(a, 3) + 2 * maximum(a, z)": np.minimum(FRAME.a, 3) + 2 * np.maximum(FRAME.a, FRAME.z),
     "where(g == 'east', a, -b)": np.where(FRAME.g == "east", FRAME.a, -FRAME.b),
@@ -194,3 +195,13 @@ def test_dates_are_the_same_levels_however_they_are_written():
         in_duckdb(model, "read_csv('t.csv', all_varchar=true)"),
     ):
         np.testing.assert_allclose(found, frame.groupby("t").y.transform("mean"))
+
+
+@pytest.mark.parametrize("where", ["k % 49 == 0", "k / 100 <= 0.35", "k / 1000 % 0.1 < 0.05", "k / 1000 // 0.1 == 2"])
+def test_division_is_exact(where):
+    frame = pd.DataFrame({"k": range(1000), "y": range(1000)})
+    expected = frame.eval(where, engine="python")
+    assert lrpipe.fit(frame, formula="y ~ 1", where=where).fitted.rows == expected.sum()
+    model = lrpipe.fit(frame, formula=f"y ~ I({where}) + C(round(k / 3000, 1))")
+    assert "C(round(k / 3000, 1))[T.0.3]" in model.coefficients
+    np.testing.assert_allclose(in_duckdb(model, frame), model.predict(frame))

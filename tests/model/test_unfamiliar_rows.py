@@ -113,3 +113,14 @@ def test_the_baseline_of_an_online_state_is_the_mean():
     cli("online", "state.json", "--target", "y", stdin=frame.to_csv(index=False))
     scores = cli_json("evaluate", "state.json", save(frame.to_csv(index=False)))
     assert scores["baseline_rmse"] == pytest.approx(frame.y.std(ddof=0))
+
+
+def test_sql_takes_columns_as_duckdb_types_them():
+    frame = table(60).assign(k=np.float32([0.1, 1e-5, 3e20] * 20), member=["yes", "no"] * 30)
+    frame["span"] = pd.to_timedelta(frame.b.round() * 500, "s")
+    model = lrpipe.fit(write(frame, "t.csv"), formula="y ~ member + span")
+    np.testing.assert_allclose(in_duckdb(model, "'t.csv'"), model.predict(frame))
+    with pytest.raises(Exception, match="Give span as an INTERVAL"):
+        in_duckdb(model, f"'{write(frame, 't.parquet')}'")
+    model = lrpipe.fit(frame, formula="y ~ C(k)")
+    np.testing.assert_allclose(in_duckdb(model, frame), model.predict(frame))

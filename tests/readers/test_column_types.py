@@ -248,3 +248,56 @@ def test_unnamed_columns_and_the_parts_of_a_target_are_listed():
     save(table().to_csv(), "t.csv")
     left_out = lrpipe.fit("t.csv", derive="z = y / b", target="z").fitted.design.left_out
     assert left_out == {"column 1": "no name", "y": "part of the target", "b": "part of the target"}
+
+
+@pytest.mark.parametrize("spellings", [("yes", "Yes", "no"), ("Köln", "Ko\u0308ln", "Bonn"), ("0.50", "0.5", "1.50")])
+@pytest.mark.parametrize("terms", ["C(k)", "0 + C(k)", "a:C(k)"])
+def test_spellings_of_one_level_merge_in_any_order(spellings, terms):
+    first, second, other = spellings
+    frame = with_column([first, second, other] * 50)
+    expected = lrpipe.fit(frame.replace(second, first), formula=f"y ~ {terms}").predict(frame.replace(second, first))
+    write(frame[frame.k != second], "data/1.csv")
+    write(frame[frame.k == second].astype({"k": float if "." in first else str}), "data/2.parquet")
+    model = lrpipe.fit("data" if "." in first else frame, formula=f"y ~ {terms}")
+    for found in (model.predict(frame), in_duckdb(model, frame)):
+        np.testing.assert_allclose(found, expected)
+
+
+def test_codes_that_differ_in_a_final_zero_stay_apart_with_a_check():
+    fitted = lrpipe.fit(write(with_column(["1.1", "1.10", "1.2"] * 50), "t.csv"), formula="y ~ C(k)").fitted
+    assert len(fitted.coefficients) == 3 and "one number written in two ways" in fitted.checks[0]
+
+
+def test_an_unused_column_settles_notation_only_if_it_is_telling():
+    prices = [f"1.{250 + i}" for i in range(100)]
+    for notes, slope in ((["1"] * 99 + ["3,4"], 1000), ([f"{i},5" for i in range(100)], 1)):
+        write(pd.DataFrame({"price": prices, "note": notes, "y": range(100)}), "t.csv")
+        assert lrpipe.fit("t.csv", formula="y ~ price").coefficients["price"] == pytest.approx(slope)
+    with pytest.raises(lrpipe.InputError, match="--date-order|date_order"):
+        lrpipe.fit(save("t,version,y\n02/01/2023,13.1.2024,1\n03/01/2023,13.1.2024,2\n"), formula="y ~ month(t)")
+
+
+def test_units_that_differ_between_files_or_cells_are_refused():
+    save("x,y\n$1,2\n$2,3\n", "data/a.csv"), save("x,y\n¥100,2\n¥200,3\n", "data/b.csv")
+    with pytest.raises(lrpipe.InputError, match="b.csv.*several currencies"):
+        lrpipe.fit("data", target="y")
+    with pytest.raises(lrpipe.InputError, match='"7" is not a number.*percentages'):
+        lrpipe.fit(save("x,y\n6%,1\n7,2\n8%,4\n9%,5\n"), target="y")
+
+
+def test_two_digit_years_that_may_be_last_centurys_get_a_check():
+    path = save("born,y\n03/15/55,1\n04/20/70,2\n05/25/81,4\n")
+    assert "read as 20xx" in lrpipe.fit(path, formula="y ~ year(born)").fitted.checks[0]
+
+
+def test_slots_are_levels_and_times_of_day_have_hours():
+    path = write(with_column(["08:00", "12:00", "18:30"] * 50), "t.csv")
+    assert "k[T.12:00]" in lrpipe.fit(path, formula="y ~ k").coefficients
+    for cells in (["08:00", "12:00", "18:30"], ["08:00:01", "12:00:00", "18:30:00"]):
+        model = lrpipe.fit(write(pd.DataFrame({"k": cells, "y": [8, 12, 18]}), "t.csv"), formula="y ~ hour(k)")
+        np.testing.assert_allclose([model.predict("t.csv"), in_duckdb(model, "'t.csv'")], [[8, 12, 18]] * 2)
+
+
+def test_delta_encoded_text_is_read():
+    pq.write_table(pa.table(table()), "t.parquet", use_dictionary=False, column_encoding={"g": "DELTA_BYTE_ARRAY"})
+    assert_same(lrpipe.fit("t.parquet", target="y"), lrpipe.fit(table(), target="y"))

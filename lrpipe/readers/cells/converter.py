@@ -113,9 +113,13 @@ class Converter:
         parsed = numbers.parse_numbers(cells, decimal, self.points)
         if len(rows := (cells.is_not_null() & parsed.is_null()).arg_true()):
             failures.append(Failure(name, False, cells, rows, decimal))
-        elif len(signs := numbers.currencies(cells)) > 1:
+        signs = {*numbers.currencies(cells), *filter(None, [self.notation.currencies.get(name)])}
+        if len(signs) > 1:
             place = f"{raw.place(0)} and on, column {quoted(name)}"
-            raise InputError(f"{place}: the amounts are in several currencies ({listed(signs)}). Convert them to one.")
+            found = listed(sorted(signs))
+            raise InputError(f"{place}: the amounts are in several currencies ({found}). Convert them to one.")
+        if signs and name not in self.notation.currencies:
+            self.guesses.doubt(name)
         return parsed
 
     def _levels(self, name: str, column: Any, is_code: bool) -> Levels:
@@ -178,11 +182,9 @@ def _long_integers(column: Any, values: Array) -> pl.Series | None:
 
 def _as_floats(series: pl.Series) -> Array:
     """Times count in seconds: since 1970, since midnight, or as a duration."""
-    if series.dtype in (pl.Date, pl.Datetime):
-        series = series.dt.epoch("us") / 1e6
-    elif series.dtype == pl.Duration:
-        series = series.dt.total_microseconds() / 1e6
-    elif series.dtype == pl.Time:
-        series = series.cast(pl.Int64) / 1e9
+    if series.dtype.is_temporal():
+        unit = pl.Duration("us") if series.dtype in (pl.Duration, pl.Time) else pl.Datetime("us")
+        seconds: Array = series.cast(unit).to_physical().to_numpy() / 1e6
+        return seconds
     series = series.cast(pl.Float32 if series.dtype in (pl.Float32, pl.Boolean) else pl.Float64)
     return (series.fill_null(np.nan) if series.null_count() else series).to_numpy()  # faster than leaving it to NumPy

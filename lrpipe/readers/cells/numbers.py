@@ -1,6 +1,7 @@
 """Numbers as people write them: decimal commas, thousands, currency, per cent, booleans, durations."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 import polars as pl
 
@@ -50,6 +51,11 @@ def currencies(cells: pl.Series) -> list[str]:
     return signs.replace({"US$": "$", "USD": "$", "EUR": "€", "GBP": "£"}).unique().sort().to_list()
 
 
+def is_telling(numerals: Iterable[str]) -> bool:
+    """Whether a column that the model does not use may show the decimal mark. An odd "3,4" may be a list."""
+    return len({numeral for numeral in numerals if "," in numeral or "." in numeral}) >= 3
+
+
 def decimal_votes(cells: pl.Series) -> Counter[str]:
     """How many trimmed cells can be read only with a decimal point, only with a comma, or with either."""
     cells = cells.filter(cells.str.contains(r"[.,][0-9]"))
@@ -94,10 +100,13 @@ def parse_numbers(cells: pl.Series, decimal: str | None, points: bool = True) ->
         if either.any():
             raise Ambiguous(either.arg_true()[0], "may hold decimals or thousands. Pass --decimal . or --decimal ,")
     numbers = _read(bare, decimal) if decimal else _read(bare, ".").fill_null(_read(bare, ","))
-    numbers = numbers.zip_with(~cells.str.contains("%", literal=True).fill_null(False), numbers / 100)
+    per_cent = cells.str.contains("%", literal=True).fill_null(False)
+    if 2 * per_cent.sum() > cells.count():  # among 6% and 8%, a 7 has lost its sign
+        numbers = numbers.set((~per_cent & (numbers.abs() > 1)).fill_null(False), None)
+    numbers = numbers.zip_with(~per_cent, pl.Series(numbers.to_numpy() / 100, nan_to_null=True))
     numbers = numbers.zip_with(~plain.is_infinite().fill_null(False), plain)
     # Among real numbers, a "yes" or a "12:30" is a stray word.
-    if numbers.is_in([0.0, 1.0]).all():
+    if numbers.is_in([0.0, 1.0]).all() or 2 * numbers.count() <= cells.count():
         numbers = numbers.fill_null(cells.str.to_lowercase().replace_strict(_TRUTHS, default=None))
     return numbers if numbers.count() else _seconds(cells)
 

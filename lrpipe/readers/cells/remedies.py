@@ -108,12 +108,16 @@ def _for_cells(failure: Failure, row: int, rows: int, reading: Reading) -> str:
     as_missing = as_missing.replace(" ", "=", 1) if cell.startswith("-") else as_missing
     if _MISSING_CODE.fullmatch(cell):
         return f"If that means a missing value, pass {as_missing}."
+    if failure.is_time and re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", cell) and not few:
+        return "Save the column as dates. If its digits spell one, as in 240131, pass --date-format %y%m%d or the like."
     if failure.is_time:
         if failure.way and times.parse_times(pl.Series([cell]), "mdy" if failure.way == "dmy" else "dmy").wall.count():
             return f"Dates are read as {failure.way} here. Write it that way too, or pass another --date-order."
         return _SKIP if few else "Say how it is written with --date-format, such as --date-format '%d.%m.%y %H:%M'."
-    if failure.way and numbers.looks_numeric(pl.Series([cell]))[0]:
+    if failure.way and re.search("[.,]", cell) and numbers.looks_numeric(pl.Series([cell]))[0]:
         return f"The decimal mark is {quoted(failure.way)} here. Write it that way too, or pass another --decimal."
+    if failure.cells.str.contains("%", literal=True).any() and numbers.looks_numeric(pl.Series([cell]))[0]:
+        return "The other cells are percentages. Give it its % sign."
     has_digits = re.search("[0-9]", cell)
     repeated = (failed == cell).sum() > 2 or not few
     if not has_digits and repeated and failed.n_unique() <= 3:

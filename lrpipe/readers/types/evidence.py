@@ -34,6 +34,7 @@ class Evidence:
     decimals: Counter[str] = field(default_factory=Counter)
     date_orders: Counter[str] = field(default_factory=Counter)
     sightings: set[zones.Sighting] = field(default_factory=set)
+    currencies: set[str] = field(default_factory=set)
 
     @property
     def values(self) -> int:
@@ -50,6 +51,7 @@ class Evidence:
         self.fractions |= other.fractions
         self.level_estimate = max(self.level_estimate, other.level_estimate)
         self.sightings |= other.sightings
+        self.currencies |= other.currencies
 
 
 def evidence_of(column: pl.Series, reading: Reading) -> Evidence:
@@ -75,6 +77,7 @@ def _of_text(column: pl.Series, reading: Reading) -> Evidence:
     numeric = cells.cast(pl.Float64, strict=False).is_not_null()
     if not numeric.all():
         numeric |= numbers.looks_numeric(cells)
+        evidence.currencies = set(numbers.currencies(cells.filter(numeric)))
         _add_words(evidence, cells.filter(~numeric), reading)
     if numeric.any():
         _add_numbers(evidence, cells.filter(numeric))

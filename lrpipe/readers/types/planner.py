@@ -21,6 +21,7 @@ from lrpipe.design.scope import Column, UnknownColumn, fold_name
 from lrpipe.errors import AmbiguousInput, InputError
 from lrpipe.options.groups import Reading, Settings
 from lrpipe.readers.cells import zones
+from lrpipe.readers.cells.numbers import is_telling
 from lrpipe.readers.table import Request
 from lrpipe.readers.types.conventions import settle, training_zone
 from lrpipe.readers.types.evidence import NUMBER
@@ -145,10 +146,17 @@ def _notation(survey: Survey, design: Design, settings: Settings) -> Notation:
 
 def _conventions(survey: Survey, design: Design) -> Notation:
     used = columns_of(design.variables)
-    numeric = {name: each for name, each in survey.evidence.items() if 2 * each.classes[NUMBER] >= each.values}
+    ours = {name: evidence for name, evidence in survey.evidence.items() if name in used}
+    numeric = {
+        name: evidence.decimals
+        for name, evidence in survey.evidence.items()
+        if 2 * evidence.classes[NUMBER] >= evidence.values and (name in used or is_telling(evidence.numerals))
+    }
     return Notation(
-        decimal=settle({name: evidence.decimals for name, evidence in numeric.items()}, used),
-        date_order=settle({name: evidence.date_orders for name, evidence in survey.evidence.items()}, used),
+        decimal=settle(numeric, used),
+        date_order=settle({name: evidence.date_orders for name, evidence in ours.items()}, used),
+        currencies={name: min(evidence.currencies) for name, evidence in ours.items() if evidence.currencies},
+        durations=tuple(name for name, column in survey.columns().items() if name in used and column.seconds),
     )
 
 

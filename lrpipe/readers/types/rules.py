@@ -61,8 +61,11 @@ def _written_number(name: str, evidence: Evidence) -> Column | None:
         third_answer = truths[1].lower() != "true" and any(evidence.markers[word] for word in NO_ANSWER)
         return None if third_answer else Column("boolean", truths=truths)
     if 2 * evidence.classes[DURATION] > evidence.values:
-        has_days = any("day" in word for word in evidence.words)
-        return Column("number", "" if has_days else "times of day", seconds=True)
+        if any("day" in word for word in evidence.words):
+            return Column("number", seconds=True)
+        # People write 08:00 for a slot, and programs add the seconds.
+        has_seconds = any(word.count(":") == 2 for word in evidence.words)
+        return Column("number", "times of day", seconds=True) if has_seconds else None
     mostly_numbers = 2 * evidence.classes[NUMBER] >= evidence.values
     if is_padded_code(evidence) or not (mostly_numbers or len(evidence.numerals) > FEW_LEVELS * len(evidence.words)):
         return None
@@ -87,7 +90,8 @@ def is_padded_code(evidence: Evidence) -> bool:
 
 def _number(name: str, evidence: Evidence) -> Column:
     if evidence.fractions:
-        return Column("number")
+        decimals = {len(re.split("[.,]", numeral)[-1]) for numeral in evidence.numerals}
+        return Column("number", by_value=bool(evidence.declared) or len(decimals) == 1)
     binary = all(numeral.removesuffix(".0") in ("0", "1") for numeral in evidence.numerals)
     code_like = len(evidence.numerals) > 2 and bool(_CODE_NAME.search(name))
     return Column("number", code_like=code_like, binary=binary, level_count=_level_count(evidence))
@@ -115,7 +119,7 @@ def _labels(cells: Counter[str]) -> list[str]:
 def _text(name: str, evidence: Evidence, complete: bool) -> Column:
     order = _level_order(name, evidence)
     if 2 * evidence.classes[TIME] > evidence.values and not order:
-        return Column("time", "dates")
+        return Column("time", "dates", remark=_far_years(name, evidence))
     count = len(evidence.numerals) + len(evidence.words)
     many = count > limits.DEFAULT_LEVELS
     unsuitable = doubt = ""
@@ -138,11 +142,18 @@ def _text(name: str, evidence: Evidence, complete: bool) -> Column:
         levels=frozenset(_labels(evidence.numerals + evidence.words + evidence.markers))
         if complete and not many
         else None,
+        seconds=unsuitable == "times of day",
         order=order,
         ranked=any(each.ranked for each in evidence.declared),
         truths=None if order else _truths(evidence),
         digits=evidence.classes[NUMBER] > evidence.values - evidence.classes[NUMBER] or not evidence.values,
     )
+
+
+def _far_years(name: str, evidence: Evidence) -> str:
+    if not any(re.match(r"[0-9]{1,2}[-/.][0-9]{1,2}[-/.](4[5-9]|5[0-9]|6[0-8])\b", word) for word in evidence.words):
+        return ""
+    return f"{name} has years of two digits, and those up to 68 are read as 20xx. If they are 19xx, write all four."
 
 
 def _nearly_boolean(name: str, evidence: Evidence) -> str:
@@ -189,7 +200,8 @@ def is_settled(evidence: Evidence, column: Column, by_default: bool) -> bool:
         plain = declared or (evidence.classes[WORD] == evidence.values and len(evidence.words) > 1)
         return bool(plain) and (evidence.values > 2 * limits.DEFAULT_LEVELS or not by_default)
     if column.type == "time":
-        return is_few(evidence.values - evidence.classes[TIME], evidence.values)
+        one_offset = len({offset for _, offset in evidence.sightings}) <= 1
+        return one_offset and is_few(evidence.values - evidence.classes[TIME], evidence.values)
     if column.type == "boolean" or column.seconds:
         return True
     return not evidence.padded and is_few(evidence.values - evidence.classes[NUMBER], evidence.values)
