@@ -97,7 +97,8 @@ class Model:
 
     def _on(self, origins: list[Any], settings: Settings, engine: Engine, use: Callable[[Fitted], R]) -> R:
         """The result of `use`, given the model with the notation that these files are to be read in."""
-        trained, design = self.fitted.settings.reading, self.fitted.design
+        trained = self.fitted.settings.reading
+        design = self.fitted.design
         notation = design.notation.under(trained.decimal, trained.date_order)
 
         def under(design: Design) -> R:
@@ -106,7 +107,8 @@ class Model:
         return with_notation(origins, replace(design, notation=notation), settings.reading, engine, under)
 
     def _predictions(self, data: Any, interval: float | None, options: dict[str, Any]) -> pl.DataFrame:
-        predicting, settings = Predicting(self.fitted, interval), self._settings(options)
+        predicting = Predicting(self.fitted, interval)
+        settings = self._settings(options)
         with start_engine(settings.resources) as engine:
             origins = origins_of(data, engine)
 
@@ -136,7 +138,8 @@ class Model:
         self, data: Any, out: Path, keep: Sequence[str] = (), interval: float | None = None, **options: Any
     ) -> dict[str, Any]:
         """Stream predictions to a CSV or Parquet file, with the columns in `keep`. Returns counts of rows."""
-        settings, url = self._settings(options), storage.absolute(out)
+        settings = self._settings(options)
+        url = storage.absolute(out)
         with start_engine(settings.resources) as engine:
             origins = origins_of(data, engine)
 
@@ -157,7 +160,8 @@ class Model:
 
     def evaluate(self, data: Any, **options: Any) -> Scores:
         """Rows, RMSE, MAE and R² on labelled data, after the model's own filter."""
-        settings, design = self._settings(options), self.fitted.design
+        settings = self._settings(options)
+        design = self.fitted.design
         with start_engine(settings.resources) as engine:
             origins = origins_of(data, engine, distinct=True)
             evaluate = functools.partial(evaluate_data, origins=origins, reading=settings.reading, engine=engine)
@@ -230,7 +234,8 @@ def fit(data: Any, *, out: Path | None = None, report: Path | None = None, **opt
 
 def load(path: Path) -> Model:
     """The model in a model file, a workspace (its live version) or an online state."""
-    url, workspace = storage.absolute(path), Workspace(path)
+    url = storage.absolute(path)
+    workspace = Workspace(path)
     if workspace.exists() or os.path.isdir(url):
         return Model(workspace.model(workspace.live(workspace.read())))
     try:

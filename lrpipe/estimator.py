@@ -84,10 +84,18 @@ class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         memory: str = "1GB",
         threads: int | None = None,
     ) -> None:
-        self.solver, self.fit_intercept, self.alpha, self.l1_ratio = solver, fit_intercept, alpha, l1_ratio
-        self.standardize, self.epochs, self.batch_size = standardize, epochs, batch_size
-        self.learning_rate, self.decay = learning_rate, decay
-        self.seed, self.memory, self.threads = seed, memory, threads
+        self.solver = solver
+        self.fit_intercept = fit_intercept
+        self.alpha = alpha
+        self.l1_ratio = l1_ratio
+        self.standardize = standardize
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.decay = decay
+        self.seed = seed
+        self.memory = memory
+        self.threads = threads
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -169,14 +177,16 @@ class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         self.model_ = Model(fitted)
         self.coef_ = fitted.linear.theta[1 : 1 + self.n_features_in_].copy()
         self.intercept_ = next(iter(fitted.coefficients.values())) if settings.columns.intercept else 0.0
-        self.alpha_, self.n_iter_ = fitted.alpha, fitted.descent.epochs if fitted.descent else 1
+        self.alpha_ = fitted.alpha
+        self.n_iter_ = fitted.descent.epochs if fitted.descent else 1
         if fitted.descent and not fitted.descent.converged:
             warnings.warn(convergence(fitted), ConvergenceWarning, stacklevel=3)
 
     def predict(self, X: Any) -> Any:
         """A NumPy array, or a lazy Dask array if X is one."""
         check_is_fitted(self)
-        X, linear = self._features(X, reset=False), self.model_.fitted.linear
+        X = self._features(X, reset=False)
+        linear = self.model_.fitted.linear
         if hasattr(X, "map_blocks"):
             return X.rechunk({1: -1}).map_blocks(functools.partial(_predict_rows, linear), drop_axis=1, dtype="f8")
         with start_engine(self._settings().resources) as engine:

@@ -89,6 +89,7 @@ class MemoryPlan:
         if task_bytes > self._spare:
             needed = math.ceil((self._fixed + task_bytes) / (10 * MB)) * 10
             raise InputError(f"{purpose} needs {needed:,} MB, and --memory is {self.memory}. Pass --memory {needed}MB.")
+        self.peak = max(self.peak, self._fixed + task_bytes)
 
     def plan_model(self, numeric: int, levels: int, block_cells: int, limit: int, folded: bool) -> None:
         """Refuse a model whose tasks cannot fit, and count its moments toward each later task."""

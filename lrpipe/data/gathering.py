@@ -72,7 +72,8 @@ def _shuffled(design: Design, drops: Drops, limit: int, engine: Engine, folder: 
         Shuffle(f"drop {i + 1}", f"{folder}/{i}", f"{folder}/runs-{i}", design.layout, parts, limit, durable=False)
         for i, parts in enumerate(drops)
     ]
-    stored, tallies = [], []
+    stored = []
+    tallies = []
     for job, result in zip(jobs, store_drops(jobs, folder, engine)):
         if isinstance(result, InputError):
             raise result

@@ -49,7 +49,8 @@ class StoredDataset(Dataset):
 
     def head(self, rows: int) -> "StoredDataset":
         """A uniform sample of exactly so many rows, or all."""
-        low, high = 0.0, 1.0
+        low = 0.0
+        high = 1.0
         for _ in range(60 if rows < self.rows else 0):
             middle = (low + high) / 2
             if self.pool.quotas(middle)[:, self._selected].sum() < rows:
@@ -84,7 +85,7 @@ class StoredDataset(Dataset):
 
     def summarised_by(self, source: Dataset) -> "StoredDataset":
         """Take the moments, sample and tally of the data set that this one is a copy of."""
-        self._folds = source.folds
+        self._folds = self.pool.folds = source.folds
         self._sample = source.sample
         self.tally = source.tally
         return self

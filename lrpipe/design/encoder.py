@@ -19,8 +19,12 @@ from lrpipe.kernels.panels import panels_of
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.labels import Labels, factorise
 
-FILTERED, NO_TARGET, INCOMPLETE = "a false --where", "no target", "a missing feature"
-BAD, NO_WEIGHT, NO_CLUSTER = "a parse error", "no weight", "no cluster"
+FILTERED = "a false --where"
+NO_TARGET = "no target"
+INCOMPLETE = "a missing feature"
+BAD = "a parse error"
+NO_WEIGHT = "no weight"
+NO_CLUSTER = "no cluster"
 
 
 @dataclass
@@ -60,10 +64,11 @@ class Encoder:
     """Encodes one batch. `block` has every row; `usable` says which ones a fit or a prediction may use."""
 
     def __init__(self, design: Design, batch: Batch, labelled: bool = True) -> None:
-        self._design, self._batch = design, batch
+        self._design = design
+        self._batch = batch
         variables = design.variables if labelled else design.features
         self._computed = evaluate(list({v.expr: 0 for v in variables if v.expr.column is None}), batch)
-        self._gaps: dict[str, Array] = {}  # by feature, where it is missing
+        self._missing: dict[str, Array] = {}  # by feature, where it is missing
 
         target = self._number(design.target) if labelled else np.zeros(batch.rows, np.float32)
         columns = [*map(self._number, design.numeric), target]
@@ -80,7 +85,7 @@ class Encoder:
             codes[:, j] = each.codes
         self.block = Block(design.layout, panels_of(columns), codes, Labels([each.labels for each in levels]))
         for j in np.flatnonzero(self.block.extremes[2, : len(design.numeric)]).tolist():
-            self._gaps[design.numeric[j].name] = np.isnan(columns[j])
+            self._missing[design.numeric[j].name] = np.isnan(columns[j])
 
     def _number(self, variable: Variable) -> Array:
         column = variable.expr.column
@@ -99,11 +104,11 @@ class Encoder:
         parts = [self.levels(variable) for variable in factor.categories]
         for variable, part in zip(factor.categories, parts):
             if (missing := part.missing()) is not None:
-                self._gaps[variable.name] = missing
+                self._missing[variable.name] = missing
         if numeric := [variable for variable in factor.variables if not variable.categorical]:
-            scale = functools.reduce(operator.mul, [self._number(v).astype(np.float64) for v in numeric])
-            absent = self._gaps[":".join(v.name for v in numeric)] = np.isnan(scale)
-            columns.append(np.where(absent, 1.0, scale))
+            multiplier = functools.reduce(operator.mul, [self._number(v).astype(np.float64) for v in numeric])
+            absent = self._missing[":".join(v.name for v in numeric)] = np.isnan(multiplier)
+            columns.append(np.where(absent, 1.0, multiplier))
             self._named.append(Variable(factor.name, numeric[0].expr))
             parts.append(Levels(absent.astype(np.int32), pl.Series(["", ABSENT])))
         return functools.reduce(_cross, parts)
@@ -117,16 +122,16 @@ class Encoder:
                 tally.dropped[reason] += count
                 keep &= ~lacking
         self._check_values(keep)
-        gaps = {name: found for name, gap in self._gaps.items() if (found := gap & keep).any()}
-        tally.missing.update({name: int(np.count_nonzero(gap)) for name, gap in gaps.items()})
-        if gaps and self._design.missing == "error":
-            name, gap = next(iter(gaps.items()))
+        missing = {name: found for name, rows in self._missing.items() if (found := rows & keep).any()}
+        tally.missing.update({name: int(np.count_nonzero(rows)) for name, rows in missing.items()})
+        if missing and self._design.missing == "error":
+            name, rows = next(iter(missing.items()))
             raise InputError(
-                f"{self._batch.place(int(gap.argmax()))}, column {quoted(name)}: the value is missing. "
+                f"{self._batch.place(int(rows.argmax()))}, column {quoted(name)}: the value is missing. "
                 "Fill it in, or pass --missing impute or --missing drop."
             )
-        if gaps:
-            incomplete = functools.reduce(operator.or_, gaps.values())
+        if missing:
+            incomplete = functools.reduce(operator.or_, missing.values())
             if self._design.missing == "drop":
                 tally.dropped[INCOMPLETE] += int(np.count_nonzero(incomplete))
                 keep &= ~incomplete
@@ -140,12 +145,13 @@ class Encoder:
         return np.equal(np.nan_to_num(self._number(where)), 0) if where else np.zeros(self._batch.rows, bool)
 
     def _reasons(self) -> Iterable[tuple[str, Array]]:
-        design, block = self._design, self.block
+        design = self._design
+        block = self.block
         if self._batch.bad:
             yield BAD, np.isin(np.arange(len(block)), list(self._batch.bad))
         if design.where:
             yield FILTERED, self.filtered()
-        if block.extremes[2, len(design.numeric)]:
+        if block.extremes[2, block.layout.target]:
             yield NO_TARGET, np.isnan(block.target)
         if design.weights:
             yield NO_WEIGHT, np.nan_to_num(block.column(block.layout.weight)) == 0

@@ -126,7 +126,8 @@ def _refuse_idle_and_doubtful(roles: Columns, scope: Scope, features: list[Varia
 
 
 def _place(terms: list[Term]) -> tuple[tuple[Variable, ...], tuple[FactorTerm, ...]]:
-    numbers, factors = [], []
+    numbers = []
+    factors = []
     for position, term in enumerate(terms):
         if any(variable.categorical for variable in term):
             factors.append(FactorTerm(term, position))

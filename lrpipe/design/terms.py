@@ -61,7 +61,8 @@ def choose_terms(design: Design, moments: Moments, penalised: bool) -> Terms:
     basis = moments.basis
     placed = {-1: Group(INTERCEPT, pl.Series([INTERCEPT]), np.array([0]))} if design.intercept else {}
     for j, number in enumerate(design.numeric):
-        names, columns = [number.name], [1 + j]
+        names = [number.name]
+        columns = [1 + j]
         if basis.indicators[j] >= 0 and moments.gram[0, basis.indicators[j]] > 0:
             names.append(f"{number.name}[missing]")
             columns.append(basis.indicators[j])
@@ -98,7 +99,9 @@ def _levels(factor: FactorTerm, labels: pl.Series, columns: Array, penalised: bo
     plain = len(factor.variables) == 1
     split = None if plain else labels.str.split(JOINER)
     parts = (labels if split is None else split.list.get(i) for i in range(len(factor.categories)))
-    keep, keys, pieces = np.ones(len(labels), bool), [], []
+    keep = np.ones(len(labels), bool)
+    keys = []
+    pieces = []
     baselines = {}
     for variable in factor.variables:
         if not variable.categorical:

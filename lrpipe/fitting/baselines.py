@@ -36,7 +36,8 @@ def review_baselines(problem: Problem, settings: Settings, first_fit: bool) -> l
 
 def _rows_by_level(problem: Problem) -> dict[Variable, pl.DataFrame]:
     """For each category, its levels and their `rows`, the commonest first."""
-    basis, found = problem.basis, {}
+    basis = problem.basis
+    found = {}
     for f, factor in enumerate(problem.design.factors):
         labels = basis.labels.lists[f]
         rows = problem.moments.tally[basis.starts[f] - basis.dense :][: len(labels), 0]

@@ -24,13 +24,13 @@ def review(
 ) -> tuple[dict[str, float], list[str]]:
     """Each feature's importance, and one line for each finding."""
     importance, leak = _importance(problem, solution, settings) if problem.moments.complete else ({}, [])
-    numbers = [*problem.design.numeric, problem.design.target]
+    variables = [*problem.design.numeric, problem.design.target]
     findings = [*leak]
-    columns = _sorted_columns(sample, len(numbers)) if sample else []
-    findings += _missing_codes(numbers, columns, settings)
+    columns = _sorted_columns(sample, len(variables)) if sample else []
+    findings += _missing_codes(variables, columns, settings)
     if sample is not None and len(sample) >= LEAST_ROWS:
-        findings += _dominated(problem, numbers, columns, len(sample), settings)
-        findings += _row_numbers(problem, numbers[:-1], sample, settings)
+        findings += _dominated(problem, variables, columns, len(sample), settings)
+        findings += _row_numbers(problem, sample, settings)
     for name in problem.design.code_like:
         option = shlex.quote(",".join([*settings.columns.categorical, name]))
         findings.append(
@@ -46,7 +46,8 @@ def _importance(problem: Problem, solution: Solution, settings: Settings) -> tup
     factor = solution.factorisation or cholesky(problem.gram)
     beta = solution.linear.theta[problem.columns] if solution.factorisation else factor.solve(problem.right)
     members: dict[str, list[int]] = defaultdict(list)
-    owners, kept = np.repeat(np.arange(len(problem.terms.groups)), problem.terms.sizes), factor.kept
+    owners = np.repeat(np.arange(len(problem.terms.groups)), problem.terms.sizes)
+    kept = factor.kept
     for term in kept[problem.columns[kept] != 0]:
         members[problem.terms.groups[owners[term]].name].append(term)
     losses = {}
@@ -83,7 +84,8 @@ def _leave_out(name: str, settings: Settings) -> str:
 
 def _respelled(problem: Problem) -> list[str]:
     """Levels that differ only in case or in how an accent is encoded, where one is rare enough to be a slip."""
-    findings, basis = [], problem.basis
+    findings = []
+    basis = problem.basis
     for f, (factor, labels) in enumerate(zip(problem.design.factors, basis.labels.lists)):
         if len(factor.variables) == 1 and len(labels) <= 1000:
             rows = problem.moments.tally[basis.starts[f] - basis.dense :][: len(labels), 0]
@@ -110,10 +112,10 @@ def _sorted_columns(sample: Block, count: int) -> list[Array]:
     return [column[: np.searchsorted(column, np.inf)].astype(np.float64) for column in columns]
 
 
-def _missing_codes(numbers: list[Variable], columns: list[Array], settings: Settings) -> list[str]:
+def _missing_codes(variables: list[Variable], columns: list[Array], settings: Settings) -> list[str]:
     """One whole number that many rows share, well beyond the rest of a column, as -999 is."""
     findings = []
-    for variable, values in zip(numbers, columns):
+    for variable, values in zip(variables, columns):
         for code in values[[0, -1]].tolist() if variable.expr.column and len(values) >= 20 else ():
             rest = values[np.searchsorted(values, code, "right") :] if code == values[0] else values[values < code]
             count = len(values) - len(rest)
@@ -132,22 +134,23 @@ def _missing_codes(numbers: list[Variable], columns: list[Array], settings: Sett
 
 
 def _dominated(
-    problem: Problem, numbers: list[Variable], columns: list[Array], rows: int, settings: Settings
+    problem: Problem, variables: list[Variable], columns: list[Array], rows: int, settings: Settings
 ) -> list[str]:
     findings = []
-    for j, (variable, values) in enumerate(zip(numbers, columns)):
+    for j, (variable, values) in enumerate(zip(variables, columns)):
         if len(values) < LEAST_ROWS or ":" in variable.name or not problem.spreads[1 + j]:
             continue
         low, high = values[[len(values) // 100, -1 - len(values) // 100]]
         low, high = low - 3 * (high - low), high + 3 * (high - low)
         bulk = values[np.searchsorted(values, low) : np.searchsorted(values, high, "right")]
         share = 1 - bulk.var() * len(bulk) / rows / problem.spreads[1 + j] ** 2
-        below, above = problem.moments.low[j] < low, problem.moments.high[j] > high
+        below = problem.moments.low[j] < low
+        above = problem.moments.high[j] > high
         if high > low and share > 0.9 and (below or above):
             few = max(len(values) - len(bulk), 1) / len(values)
             rule = (f"{low:.6g} < " if below else "") + _written(variable.name) + (f" < {high:.6g}" if above else "")
             rule = f"({settings.columns.where}) and {rule}" if settings.columns.where else rule
-            effect = "dominate the fit" if variable is numbers[-1] else "flatten its slope"
+            effect = "dominate the fit" if variable is problem.design.target else "flatten its slope"
             findings.append(
                 f"{variable.name}: about {few:.2%} of the rows hold {min(share, 0.9999):.2%} of its variance and "
                 f"{effect}. Pass --where {shlex.quote(rule)}."
@@ -155,12 +158,12 @@ def _dominated(
     return findings
 
 
-def _row_numbers(problem: Problem, numbers: list[Variable], sample: Block, settings: Settings) -> list[str]:
+def _row_numbers(problem: Problem, sample: Block, settings: Settings) -> list[str]:
     """Whole numbers that are all different and span about as many values as there are rows."""
     spans = (problem.moments.high - problem.moments.low + 1) / problem.moments.rows
     return [
         f"{variable.name} numbers the rows. If it is an identifier, {_leave_out(variable.name, settings)}."
-        for j, variable in enumerate(numbers)
+        for j, variable in enumerate(problem.design.numeric)
         if 1 <= spans[j] <= 1.5
         and variable.expr.column
         and variable.name not in problem.design.code_like

@@ -43,11 +43,15 @@ def infer(
 ) -> tuple[Inference, list[str]]:
     """The inference, and a line for each doubt about its errors. `origin` lays the covariance out as the predictor."""
     assert solution.factorisation is not None
-    count, rank, squares = problem.moments.rows, len(solution.factorisation.kept), solution.residual_squares
+    count = problem.moments.rows
+    rank = len(solution.factorisation.kept)
+    squares = solution.residual_squares
     constant = has_constant(problem, solution)
-    df_model, df_residual = rank - constant, count - rank
+    df_model = rank - constant
+    df_residual = count - rank
     variance = squares / df_residual if df_residual else math.nan
-    whitener, df_tests = solution.factorisation.whitener, df_residual
+    whitener = solution.factorisation.whitener
+    df_tests = df_residual
     total = total_squares(problem, solution)
     f_statistic = _ratio(total - squares, df_model * variance)
     root = classical_root = whitener * math.sqrt(variance)
@@ -56,7 +60,8 @@ def infer(
     if problem.design.cluster or options.errors == "robust":
         if problem.design.cluster:
             meat, clusters, spans = cluster_meat(problem, solution.linear, whitener, dataset)
-            meat, df_tests = meat * clusters / (clusters - 1) * (count - 1), clusters - 1
+            meat = meat * clusters / (clusters - 1) * (count - 1)
+            df_tests = clusters - 1
             if squares > 0:
                 unknown, checks = _within_clusters(problem, spans)
         else:
@@ -71,7 +76,8 @@ def infer(
     if unknown.any():
         checks.insert(0, _unknown_errors(problem, unknown))
 
-    errors, lifted = _errors(problem, root), problem.lift(root)
+    errors = _errors(problem, root)
+    lifted = problem.lift(root)
     errors[unknown] = errors[solution.aliased] = math.nan
     deviance = None
     if squares > 0:
@@ -107,8 +113,10 @@ def _within_clusters(problem: Problem, spans: Array) -> tuple[Array, list[str]]:
 
     The residuals of a level sum to zero. If it lies within one cluster, its own noise cancels from the scores.
     """
-    basis, design = problem.basis, problem.design
-    unknown, checks = np.zeros(basis.size, bool), []
+    basis = problem.basis
+    design = problem.design
+    unknown = np.zeros(basis.size, bool)
+    checks = []
     for f, factor in enumerate(design.factors):
         columns = np.arange(basis.starts[f], basis.starts[f + 1])
         columns = columns[problem.moments.tally[columns - basis.dense, 0] > 0]

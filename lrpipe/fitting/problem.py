@@ -26,10 +26,13 @@ class Problem:
     """
 
     def __init__(self, design: Design, moments: Moments, penalised: bool) -> None:
-        self.design, self.moments, self.basis = design, moments, moments.basis
+        self.design = design
+        self.moments = moments
+        self.basis = moments.basis
         self.terms = choose_terms(design, moments, penalised)
         self.columns = self.terms.columns
-        basis, self.weight = self.basis, moments.weight
+        basis = self.basis
+        self.weight = moments.weight
         self.shifts = np.zeros(basis.size)
         self.shifts[1 : 1 + len(basis.shift)] = basis.shift
         self.means = moments.sums / self.weight
@@ -54,7 +57,7 @@ class Problem:
     @property
     def _plain_factors(self) -> list[slice]:
         """The columns of each factor that no number multiplies."""
-        return [self.basis.levels(f) for f, scale in enumerate(self.basis.layout.multipliers) if scale < 0]
+        return [self.basis.levels(f) for f, column in enumerate(self.basis.layout.multipliers) if column < 0]
 
     @functools.cached_property
     def uneven(self) -> bool:
@@ -69,14 +72,15 @@ class Problem:
     @functools.cached_property
     def delicate(self) -> Array:
         """For each term, whether it can come very close to earlier ones and still be distinct from them."""
-        basis, moments = self.basis, self.moments
+        basis = self.basis
+        moments = self.moments
         numbers = slice(1, 1 + len(basis.shift))
         mean = basis.shift + self.means[numbers]
         # Only a number with two values, as a dummy has, reaches the greatest variance that its range allows.
         with np.errstate(invalid="ignore"):
             dummy = self.spreads[numbers] ** 2 >= (1 - 1e-9) * (mean - moments.low) * (moments.high - mean)
         by_column = np.zeros(basis.size, bool)
-        by_column[numbers] = np.where(dummy, basis.layout.weight >= 0, self.design.precomputed)
+        by_column[numbers] = np.where(dummy, basis.layout.weighted, self.design.precomputed)
         by_column[basis.dense :] = self.uneven
         delicate: Array = self.terms.computed | by_column[self.columns]
         return delicate
@@ -91,7 +95,8 @@ class Problem:
 
     def products(self, moments: Moments, columns: Array) -> Array:
         """Weighted cross-products of these centred columns, over moments in the same basis."""
-        centre, sums = self.centres[columns], moments.gram[0, columns]
+        centre = self.centres[columns]
+        sums = moments.gram[0, columns]
         cross = np.multiply.outer(sums - moments.weight * centre / 2, centre)
         products: Array = moments.gram[np.ix_(columns, columns)] - cross - cross.T
         return products

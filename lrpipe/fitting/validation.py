@@ -44,7 +44,9 @@ def cross_validate(
 
     None if no fold has rows on both sides.
     """
-    rows, own, held_out = [], [], []
+    rows = []
+    own = []
+    held_out = []
     for fold in folds:
         others = training.select(training.folds.keys() - {fold})
         if others.folds:

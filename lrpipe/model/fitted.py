@@ -18,7 +18,8 @@ from lrpipe.options.groups import Penalty, Settings
 
 S = TypeVar("S", bound=msgspec.Struct)
 
-MODEL_FORMAT, MODEL_VERSION = "lrpipe-model", 2
+MODEL_FORMAT = "lrpipe-model"
+MODEL_VERSION = 2
 
 
 class Predictor(msgspec.Struct, frozen=True):
@@ -118,6 +119,11 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             raise InputError("The model file is damaged: its parts differ in size. Fit the model again.")
         linear = Linear(basis, np.array(p.theta), np.array(p.unseen))
         return replace(linear, fallback=Fallback(self.design, linear, p.margins)) if p.margins else linear
+
+    @property
+    def feature_ranges(self) -> Array:
+        """(2, features): the least and the greatest value of each in training."""
+        return np.array([self.predictor.low, self.predictor.high])[:, : self.design.layout.features]
 
     @property
     def std_errors(self) -> dict[str, float | None] | None:

@@ -45,7 +45,8 @@ def _csv(frame: pl.DataFrame, separator: str, header: bool) -> bytes:
 
 
 def write_bad_rows(tally: Tally, url: str) -> None:
-    rows, count = tally.bad_rows, tally.dropped[BAD]
+    rows = tally.bad_rows
+    count = tally.dropped[BAD]
     if rows:
         storage.replace(url, _csv(pl.DataFrame(rows, schema=BadRow._fields, orient="row"), ",", True))
         which = "See" if count == len(rows) else f"The first {len(rows):,} are in"
@@ -72,7 +73,8 @@ def _styles(cells: pl.Series) -> set[str]:
 
 
 def _types_of(frame: pl.DataFrame, typed: bool) -> Types:
-    kinds, styles = {}, {}
+    kinds = {}
+    styles = {}
     for column in frame:
         kinds[column.name] = column.dtype if column.count() or typed else pl.Null()
         if column.dtype != pl.String or typed or not column.count():
@@ -155,8 +157,10 @@ def write_predictions(
     if kind not in (*_SEPARATORS, "parquet", "pq"):
         raise InputError(f"--out {storage.shown(url)} must end in .csv, .tsv or .parquet.")
     refuse_overwrite(url, origins)
-    parts, folder = predicting.parts(origins, reading, keep, engine), storage.sibling(url, "parts")
-    jobs, empty = [(f"{folder}/{i}", part) for i, part in enumerate(parts)], predicting.empty(keep)
+    parts = predicting.parts(origins, reading, keep, engine)
+    folder = storage.sibling(url, "parts")
+    jobs = [(f"{folder}/{i}", part) for i, part in enumerate(parts)]
+    empty = predicting.empty(keep)
     try:
         storage.write(f"{folder}/probe", [b"."])
         engine.check_visible([f"{folder}/probe"], "--out")

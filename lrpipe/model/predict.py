@@ -128,8 +128,10 @@ class Predicting:
         return {"prediction": prediction, "lower": prediction - half, "upper": prediction + half}
 
     def _count_far(self, block: Block, remarks: Remarks) -> None:
-        low, high = np.array(self.model.predictor.low[:-1]), np.array(self.model.predictor.high[:-1])
-        low, high = low - FAR * (high - low), high + FAR * (high - low)
+        low, high = self.model.feature_ranges
+        margin = FAR * (high - low)
+        low = low - margin
+        high = high + margin
         least, most, _ = block.extremes[:, : len(low)]
         far = np.zeros(len(block), bool)
         for j in np.flatnonzero((high > low) & ((least < low) | (most > high))).tolist():
@@ -140,7 +142,8 @@ class Predicting:
 
     def _without_interval(self, block: Block) -> Iterator[tuple[str, Array]]:
         """The rows whose error the model cannot state, with the reason."""
-        model, predictor = self.model, self.model.predictor
+        model = self.model
+        predictor = self.model.predictor
         assert model.inference is not None
         if model.uneven_noise and model.inference.kind != "classical":
             remedy = "fit a transformed target, such as its log, or pass --weights"
@@ -161,7 +164,9 @@ class Predicting:
         """For a new observation of weight 1."""
         from scipy.special import stdtrit
 
-        inference, basis, root = self.model.inference, self.model.linear.basis, self.model.covariance_root()
+        inference = self.model.inference
+        basis = self.model.linear.basis
+        root = self.model.covariance_root()
         assert inference is not None
         variances = [np.empty(0)]
         for piece in slices([block], basis.size):

@@ -148,16 +148,17 @@ class _Columns:
             if_zoned, otherwise = (f"{instant} + {step}", wall) if on_clock else (instant, f"{wall} - {step}")
         elif on_clock and self._notation.zone == "":  # text is read as its own clock shows it
             as_written = "CAST(regexp_replace(cell, ' ?(Z|UTC|[-+]\\d\\d(:?\\d\\d)?)$', '') AS TIMESTAMP)"
-            if_zoned, otherwise = (
-                f"CASE WHEN typeof({_name(column)}) = 'VARCHAR' THEN {as_written} ELSE {instant} END",
-                wall,
-            )
+            if_zoned = f"CASE WHEN typeof({_name(column)}) = 'VARCHAR' THEN {as_written} ELSE {instant} END"
+            otherwise = wall
         elif zone == "UTC":
-            if_zoned, otherwise = instant, wall
+            if_zoned = instant
+            otherwise = wall
         elif on_clock:
-            if_zoned, otherwise = f"timezone({_text(zone)}, CAST(cell AS TIMESTAMPTZ))", wall
+            if_zoned = f"timezone({_text(zone)}, CAST(cell AS TIMESTAMPTZ))"
+            otherwise = wall
         else:
-            if_zoned, otherwise = instant, f"make_timestamp(epoch_us(timezone({_text(zone)}, {wall})))"
+            if_zoned = instant
+            otherwise = f"make_timestamp(epoch_us(timezone({_text(zone)}, {wall})))"
         time = f"CASE WHEN regexp_matches(cell, '{_OFFSET}') THEN {if_zoned} ELSE {otherwise} END"
         return f"list_transform([{cell}], lambda cell: {time})[1]"
 
@@ -200,7 +201,8 @@ class _Writer:
 
     def _in_own_type(self, expr: Expr, arguments: list[str]) -> str:
         """The operation, on float32 or on integers where `expression` does that."""
-        needs, cases = dict.fromkeys(expr.needs()), ""
+        needs = dict.fromkeys(expr.needs())
+        cases = ""
         if needs and all(kind == "exact" for _, kind in needs) and expr.op in (*COMPARISONS, *WHOLE_OPS):
             if all(argument.is_whole for argument in expr.args):
                 is_long = " OR ".join(f"abs({self._columns.number(name)}) >= {LONG}" for name, _ in needs)
@@ -266,10 +268,12 @@ class _Writer:
 
     def _unseen(self, f: int) -> str:
         """As `Fallback` finds it, for a row that has the factor's number."""
-        design, predictor = self._model.design, self._model.predictor
+        design = self._model.design
+        predictor = self._model.predictor
         if not predictor.margins:
             return _real(predictor.unseen[f])
-        factor, margins = design.factors[f], predictor.margins[f]
+        factor = design.factors[f]
+        margins = predictor.margins[f]
         sql = _real(margins.constant)
         for variable, effects in zip(factor.categories, margins.effects):
             sql += " + " + self._lookup([self._level(variable)], effects, "0")
@@ -281,14 +285,15 @@ class _Writer:
         return f"({sql})"
 
     def factor(self, f: int) -> str:
-        factor, margins = self._model.design.factors[f], self._model.predictor.margins
+        factor = self._model.design.factors[f]
+        margins = self._model.predictor.margins
         key = [self._level(variable) for variable in factor.categories]
         if factor.multiplier is None:
             return self._lookup(key, self._effects(f), self._unseen(f))
-        scale = self.value(factor.multiplier)
-        key.append(f"CASE WHEN {scale} IS NULL THEN '{ABSENT}' ELSE '' END")
-        multiplier = f"CASE WHEN {scale} IS NULL THEN {_real(margins[f].multiplier if margins else 1)} ELSE 1 END"
-        return f"{self._lookup(key, self._effects(f), f'{self._unseen(f)} * {multiplier}')} * COALESCE({scale}, 1)"
+        multiplier = self.value(factor.multiplier)
+        key.append(f"CASE WHEN {multiplier} IS NULL THEN '{ABSENT}' ELSE '' END")
+        if_absent = f"CASE WHEN {multiplier} IS NULL THEN {_real(margins[f].multiplier if margins else 1)} ELSE 1 END"
+        return f"{self._lookup(key, self._effects(f), f'{self._unseen(f)} * {if_absent}')} * COALESCE({multiplier}, 1)"
 
 
 def _applied(template: str, arguments: list[str]) -> str:
@@ -301,14 +306,17 @@ def _applied(template: str, arguments: list[str]) -> str:
 
 
 def to_sql(model: Fitted) -> str:
-    design, p, basis, writer = model.design, model.predictor, model.linear.basis, _Writer(model)
+    design = model.design
+    p = model.predictor
+    basis = model.linear.basis
+    writer = _Writer(model)
     summands = [_real(p.theta[0])]
     for j, number in enumerate(design.numeric):
         if_missing = p.theta[basis.indicators[j]] if basis.indicators[j] >= 0 else 0.0
         centred = f"({writer.value(number.expr)} - ({_real(p.shift[j])}))"
         summands.append(f"COALESCE({_real(p.theta[1 + j])} * {centred}, {_real(if_missing)})")
     summands += map(writer.factor, range(len(design.factors)))
-    summands.append(_real(p.shift[-1]))
+    summands.append(_real(basis.target_shift))
     while len(summands) > 1:  # nested sums stay within the depth that databases allow an expression
         summands = ["(" + "\n  + ".join(summands[i : i + 50]) + ")" for i in range(0, len(summands), 50)]
     if design.missing == "impute" or not design.features:

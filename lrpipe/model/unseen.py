@@ -77,7 +77,8 @@ class Fallback:
 
     def _known(self, f: int, cells: dict[str, pl.Series]) -> Array:
         """The fitted effects of these cells; NaN where there is none."""
-        factor, basis = self.design.factors[f], self.linear.basis
+        factor = self.design.factors[f]
+        basis = self.linear.basis
         parts = [pl.lit(cells[variable.name]) for variable in factor.categories]
         labels = pl.select(
             pl.concat_str([*parts, pl.lit("")][: len(parts) + (factor.multiplier is not None)], separator=JOINER)
@@ -86,7 +87,9 @@ class Fallback:
         return labels.to_series().replace_strict(basis.labels.lists[f], fitted, default=np.nan).to_numpy()
 
     def _effects(self, f: int, cells: dict[str, pl.Series]) -> Array:
-        factor, margins, known = self.design.factors[f], self.margins[f], self._known(f, cells)
+        factor = self.design.factors[f]
+        margins = self.margins[f]
+        known = self._known(f, cells)
         additive = np.full(len(known), margins.constant)
         for variable, effects in zip(factor.categories, margins.effects):
             additive += cells[variable.name].replace_strict(effects, default=0.0, return_dtype=pl.Float64).to_numpy()
@@ -95,7 +98,8 @@ class Fallback:
         return np.where(np.isnan(known), additive, known)
 
     def _fit(self, f: int, moments: Moments) -> Margins:
-        factor, basis = self.design.factors[f], moments.basis
+        factor = self.design.factors[f]
+        basis = moments.basis
         labels = basis.labels.lists[f]
         rows, sums, _ = moments.tally[basis.starts[f] - basis.dense :][: len(labels)].T  # each (levels,)
         lacking = _lacks_number(factor, labels)

@@ -22,7 +22,8 @@ from lrpipe.readers.files import File
 from lrpipe.readers.table import Declared, Piece, Raw, tidy_names
 
 # Databases write "infinity" as the largest value of the type. Nothing real lies outside these years, 1 and 9999.
-_EARLIEST_SECOND, _LATEST_SECOND = -62_135_596_800, 253_402_300_799
+_EARLIEST_SECOND = -62_135_596_800
+_LATEST_SECOND = 253_402_300_799
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
@@ -40,7 +41,8 @@ def instants_of(array: Any) -> pl.Series | None:
         array = array.cast(pa.timestamp("s"), safe=False)
     if not pa.types.is_timestamp(array.type):
         return None
-    ticks, per_second = pl.Series(array.view(pa.int64())), _PER_SECOND[array.type.unit]
+    ticks = pl.Series(array.view(pa.int64()))
+    per_second = _PER_SECOND[array.type.unit]
     earliest = max(_EARLIEST_SECOND * per_second, 2 - 2**63)
     latest = min(_LATEST_SECOND * per_second, 2**63 - 2)
     if ticks.count() and not earliest <= ticks.min() <= ticks.max() <= latest:  # type: ignore[operator]
@@ -136,7 +138,8 @@ class Columnar(abc.ABC):
 
     def __init__(self, shown: str, schema: Any, rows: int | None, unranked: Collection[int] = ()) -> None:
         """`unranked` are the positions of categories whose order of levels counts, though it is none of size."""
-        self.shown, self.notes = shown, list[str]()
+        self.shown = shown
+        self.notes = list[str]()
         self.names = tidy_names(["" if n.startswith("__index_level_") else n for n in schema.names], shown)
         self.single = frozenset(i for i, kind in enumerate(schema.types) if kind == pa.float32())
         self.declared = [_declared(kind) for kind in schema.types]
@@ -250,7 +253,8 @@ class InMemory:
 
     @classmethod
     def _of_pandas(cls, frame: Any) -> "InMemory":
-        columns, unranked = [], []
+        columns = []
+        unranked = []
         for i, (name, column) in enumerate(frame.items()):
             if column.dtype == "category":  # its levels may be intervals or other objects
                 column = column.cat.rename_categories(str)

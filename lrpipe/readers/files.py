@@ -113,7 +113,8 @@ def _expand(entry: str) -> tuple[str, dict[str, tuple[int, str]], set[str]]:
             _refuse_table(url[: mark.start()], str(mark.lastgroup))
     _refuse_table_formats([root])
     workspaces = tuple(url.removesuffix(WORKSPACE_MARK) for url in listing if url.endswith(f"/{WORKSPACE_MARK}"))
-    files, ignored = {}, set()
+    files = {}
+    ignored = set()
     for url, facts in listing.items():
         if not url.startswith(workspaces):
             if name := _ignored_part(url.removeprefix(root).strip("/")):

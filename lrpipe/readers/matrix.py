@@ -23,7 +23,8 @@ from lrpipe.readers.parts import Split
 
 def row_spans(matrix: Any) -> list[tuple[int, int]]:
     """Spans of a few blocks each, which do not cut through a chunk of a chunked array."""
-    rows, step = matrix.shape[0], 3 * block_rows(matrix.shape[1] + 1)
+    rows = matrix.shape[0]
+    step = 3 * block_rows(matrix.shape[1] + 1)
     chunks = getattr(matrix, "chunks", [1])[0]
     ends = np.cumsum(chunks) if isinstance(chunks, tuple) else np.arange(0, rows, -(-step // chunks) * chunks)
     cuts = sorted({0, rows, *ends[np.unique(ends // step, return_index=True)[1]].tolist()})
@@ -37,7 +38,8 @@ def load_rows(array: Any, start: int, stop: int) -> Array:
 
 def plain_block(layout: Layout, arrays: list[Array]) -> Block:
     """Features, then perhaps the target and weights. Kernels trust these shapes, and a Dask array's may be untrue."""
-    shapes, rows = [array.shape for array in arrays], len(arrays[0])
+    shapes = [array.shape for array in arrays]
+    rows = len(arrays[0])
     if shapes != [(rows, layout.features), *[(rows,)] * (len(arrays) - 1)]:
         raise InputError(
             f"Some rows came with shapes {shapes}, though X should have {layout.features} columns and all as many "
@@ -67,9 +69,11 @@ class MatrixPart:
         parts = []
         for start, stop in row_spans(arrays[0]):
             if all(isinstance(array, np.ndarray) for array in arrays):
-                own, span = tuple(array[start:stop] for array in arrays), (0, stop - start)
+                own = tuple(array[start:stop] for array in arrays)
+                span = (0, stop - start)
             else:
-                own, span = arrays, (start, stop)
+                own = arrays
+                span = (start, stop)
             parts.append(cls(design, own, *span, before + start, split.seed if split else 0, split is not None))
         return parts
 
@@ -104,7 +108,8 @@ class MatrixPart:
             if block.extremes[2, j]:
                 found = int(np.isnan(block.column(j)).argmax()), j
         if found:
-            (row, j), names = found, [variable.name for variable in (*self.design.numeric, self.design.target)]
+            (row, j) = found
+            names = [variable.name for variable in (*self.design.numeric, self.design.target)]
             raise InputError(
                 f"Row {rows[row]}, column {quoted([*names, 'weight'][j])} is {block.column(j)[row]:g}. "
                 f"Values must not be infinity or beyond ±{limits.MAGNITUDE:g}, the target must not be NaN, "

@@ -60,8 +60,11 @@ class ParquetPiece:
         """With `head`, only that many rows are wanted."""
         import pyarrow.parquet as pq
 
-        (footer, schema), positions, shown = _footer(self.file), sorted(columns), self.file.shown
-        names, step = schema.names, head or self._batch_rows(columns)
+        (footer, schema) = _footer(self.file)
+        positions = sorted(columns)
+        shown = self.file.shown
+        names = schema.names
+        step = head or self._batch_rows(columns)
         with readable(shown), arrow_file(self.file) as source:
             reader = pq.ParquetFile(
                 source,
@@ -124,11 +127,15 @@ class ParquetTable(Columnar):
 
     def pieces(self, engine: Engine) -> list[Piece]:
         pieces: list[Piece] = []
-        groups, first, rows = [], 0, 0
+        groups = []
+        first = 0
+        rows = 0
         for group, size in enumerate(self._sizes):
             groups.append(group)
             rows += size
             if rows >= min(PIECE_ROWS, 7 * block_rows(len(self.names))) or group == len(self._sizes) - 1:
                 pieces.append(ParquetPiece(self._file, groups, first, rows, self._page_bytes))
-                groups, first, rows = [], first + rows, 0
+                groups = []
+                first = first + rows
+                rows = 0
         return pieces

@@ -36,16 +36,18 @@ class Coordinates:
 
     def rows(self, block: Block) -> tuple[Array, Array, Array]:
         """The dense cells, slots and entries that the update kernel takes."""
-        basis, side = self.basis, len(self.dense)
+        basis = self.basis
+        side = len(self.dense)
         block = basis.admit(block)
         cells: Array = (np.empty if side == basis.dense else np.zeros)((len(block), side), self.dtype)
         shifted_rows(block.values, basis.shift, basis.imputed, self.number_scales, cells)
-        scales = basis.layout.multiplier_array
-        columns = block.codes[:, : len(scales)] + basis.starts[:-1]
-        entries = np.where(scales >= 0, block.values[:, scales], 1.0) if len(scales) else columns
+        multipliers = np.array(basis.layout.multipliers, np.int64)
+        columns = block.codes[:, : basis.layout.factors] + basis.starts[:-1]  # (rows, factors)
+        entries = np.where(multipliers >= 0, block.values[:, multipliers], 1.0)
         if side > basis.dense:
             np.put_along_axis(cells, columns, entries, axis=1)
-            columns, entries = columns[:, :0], entries[:, :0]
+            columns = columns[:, :0]
+            entries = entries[:, :0]
         unscaled = self.dense.copy()
         unscaled[1 : 1 + len(basis.shift)] /= self.number_scales[:, None]
         entries = np.ascontiguousarray(entries * self.level_scales[columns - side])
@@ -56,7 +58,8 @@ class Coordinates:
         return np.concatenate([dense, point[self.width :] * self.level_scales])
 
     def from_theta(self, theta: Array) -> Array:
-        side, units = len(self.dense), np.linalg.norm(self.dense[:, :-1], axis=1)
+        side = len(self.dense)
+        units = np.linalg.norm(self.dense[:, :-1], axis=1)
         units = np.where(units > 0, units, 1)
         wanted = (theta[:side] + self.dense[:, -1]) / units
         dense = np.linalg.lstsq(self.dense[:, :-1] / units[:, None], wanted)[0]
@@ -75,12 +78,11 @@ def _dense_map(objective: Objective, terms: Array, matrix: Array, origin: Array,
 
 def textbook_coordinates(objective: Objective) -> Coordinates:
     """Standardised numbers, and indicators as they are."""
-    problem, basis = objective.problem, objective.problem.basis
+    problem = objective.problem
+    basis = objective.problem.basis
     offsets, scales = objective.textbook_units
-    terms, levels = (
-        np.flatnonzero(problem.columns < basis.dense),
-        np.flatnonzero(problem.columns >= basis.dense),
-    )
+    terms = np.flatnonzero(problem.columns < basis.dense)
+    levels = np.flatnonzero(problem.columns >= basis.dense)
     matrix = np.diag(scales[terms])
     if problem.design.intercept:
         matrix[0] += offsets[terms] * scales[terms]
@@ -98,21 +100,25 @@ def whitened_coordinates(objective: Objective) -> Coordinates:
 
     Whitening makes rows dense. Where there are many levels they stay codes, scaled by their counts.
     """
-    problem, basis, moments = objective.problem, objective.problem.basis, objective.problem.moments
+    problem = objective.problem
+    basis = objective.problem.basis
+    moments = objective.problem.moments
     affordable = basis.size <= 64 or (basis.size <= 1024 and moments.rows * basis.size**2 <= WHITENED_LEVELS_FLOPS)
     side = basis.size if moments.complete and affordable else basis.dense
     terms = np.flatnonzero(problem.columns < side)
     factorisation = (
         objective.factorisation if len(terms) == len(objective.known) else cholesky(objective.hessian(terms))
     )
-    whitener, ridge = factorisation.whitener, np.empty(0)
+    whitener = factorisation.whitener
+    ridge = np.empty(0)
     if objective.alpha:  # a rotation keeps the cost round and makes the penalty diagonal
         ridge, rotation = np.linalg.eigh(whitener.T @ (whitener * objective.ridge[terms, None]))
         whitener = whitener @ rotation
     dense = _dense_map(objective, terms, whitener, np.zeros(len(problem)), side)
 
     free, penalty = np.zeros((2, basis.size))
-    free[problem.columns], penalty[problem.columns] = problem.live, objective.ridge
+    free[problem.columns] = problem.live
+    penalty[problem.columns] = objective.ridge
     free[problem.columns[np.delete(objective.known, objective.factorisation.kept)]] = 0
     if problem.design.intercept:  # a rare baseline is slow to learn through the intercept, so let it move too
         free[[group.baseline for group in problem.terms.groups if group.baseline >= 0]] = 1
@@ -125,7 +131,7 @@ def whitened_coordinates(objective: Objective) -> Coordinates:
     number_scales = 1 / np.where(spreads > 0, spreads, 1)
     single = (
         factorisation.condition < 1e3
-        and 1e-12 < 1 / number_scales[-1] < 1e12
+        and 1e-12 < 1 / number_scales[basis.layout.target] < 1e12
         and max(basis.layout.multipliers, default=-1) < 0
     )
     return Coordinates(basis, dense, level_scales, ridge, per_row, number_scales, np.float32 if single else np.float64)

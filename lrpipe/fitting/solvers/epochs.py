@@ -22,7 +22,8 @@ class Tile:
 
     def mix(self) -> tuple[Block, Array]:
         """The rows in a fresh random order, and their weights if they have any."""
-        first, count = self.strips[0], sum(map(len, self.strips))
+        first = self.strips[0]
+        count = sum(map(len, self.strips))
         order = permutation(count, np.random.default_rng(self.seed))
         block = Block.blank(first.layout, count, widest(self.strips), first.labels)
         block.place(self.strips, order)
@@ -50,13 +51,15 @@ class Buffer:
         room = 0
         for turns in np.array([random.permutation(count) for _ in blocks]).T.tolist():
             for block, turn in zip(blocks, turns):
-                start, stop = len(block) * turn // count, len(block) * (turn + 1) // count
+                start = len(block) * turn // count
+                stop = len(block) * (turn + 1) // count
                 while start < stop:
                     if not room:
                         tiles.append(Tile([], (*self.seed, len(tiles))))
                     taken = min(stop - start, room or rows)
                     tiles[-1].strips.append(block.slice(start, start + taken))
-                    start, room = start + taken, (room or rows) - taken
+                    start = start + taken
+                    room = (room or rows) - taken
         return tiles
 
 

@@ -54,7 +54,7 @@ def _plainly_dependent(problem: Problem, factorisation: Factorisation) -> bool:
     Powers close in on each other by degrees, so the kept ones are ill-conditioned already, unless the
     offset of a number dwarfs its spread.
     """
-    if not problem.design.precomputed or problem.basis.layout.weight >= 0:
+    if not problem.design.precomputed or problem.basis.layout.weighted:
         return False
     varying = problem.columns[problem.spreads[problem.columns] > 0]
     return factorisation.condition < 100 and bool(
@@ -83,7 +83,8 @@ def solve_exact(problem: Problem, dataset: Dataset) -> Solution:
     if not dataset.has_rows:
         return solution
     assert solution.factorisation is not None
-    count, terms = problem.moments.rows, np.arange(len(problem))
+    count = problem.moments.rows
+    terms = np.arange(len(problem))
     one_block = count <= min(block_rows(problem.basis.layout.width), SMALL_ROWS)
     small = one_block and count * len(problem) ** 2 <= CHEAP_QR_FLOPS / 10
     if small or needs_qr(problem, solution.factorisation, terms):
@@ -101,7 +102,8 @@ def with_cholesky_root(moments: Moments) -> Moments:
     """For moments that have lost no digits, so that they can be merged with others that have a root."""
     if moments.root is not None:
         return moments
-    gram, target = moments.gram, moments.basis.target
+    gram = moments.gram
+    target = moments.basis.target
     # The target goes last, by itself: what the others leave of it is the residual, however small.
     others = np.delete(np.arange(len(gram)), target)
     root = cholesky(gram[np.ix_(others, others)]).whitener.T @ gram[others]
@@ -158,7 +160,8 @@ class PreciseGradient(Reducer[tuple[Array, float]]):
 
 def _refine(problem: Problem, solution: Solution, dataset: Dataset) -> Solution:
     """Newton steps on residuals and gradients in double-double arithmetic."""
-    factorisation, theta = solution.factorisation, solution.linear.theta
+    factorisation = solution.factorisation
+    theta = solution.linear.theta
     assert factorisation is not None
     # Each step leaves about this share of the error.
     contraction = 100 * EPSILON * factorisation.condition ** (1 if solution.by_qr else 2)

@@ -41,7 +41,9 @@ def descend(problem: Problem, dataset: Dataset, solver: Solver, tolerance: Toler
             activity.detail = f"step {state['steps']}, cost {float(state['cost']):.6g}"
             if checkpoint and checkpoint.due():
                 checkpoint.save(state | monitor.state())
-        beta, cost, gradient = state["beta"], float(state["cost"]), state["gradient"]
+        beta = state["beta"]
+        cost = float(state["cost"])
+        gradient = state["gradient"]
         monitor.add_pass(cost)
         if not options.textbook:
             verdict = objective.verdict(cost, gradient, tolerance)

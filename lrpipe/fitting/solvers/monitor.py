@@ -24,11 +24,13 @@ class Monitor:
 
     def add_rows(self, costs: Array) -> None:
         ends = np.arange(self._every - int(self.seen) % self._every, len(costs) + 1, self._every)
-        sums, starts = np.zeros(len(ends) + 1), np.append(0, ends[ends < len(costs)])
+        sums = np.zeros(len(ends) + 1)
+        starts = np.append(0, ends[ends < len(costs)])
         sums[: len(starts)] = np.add.reduceat(costs, starts)
         sums[0] += self._partial
         self._keep(self.seen + ends, sums[:-1] / self._every)
-        self.seen, self._partial = self.seen + len(costs), sums[-1]
+        self.seen = self.seen + len(costs)
+        self._partial = sums[-1]
 
     def add_pass(self, cost: float) -> None:
         """One window whose mean is known: a whole pass of a batch solver."""

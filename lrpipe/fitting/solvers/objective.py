@@ -103,10 +103,13 @@ class Objective:
     @functools.cached_property
     def _factor_blocks(self) -> list[tuple[slice, Array, Array]]:
         """Within one factor the Hessian is diagonal less a rank-one term, which inverts in closed form."""
-        problem, blocks, start = self.problem, [], 0
+        problem = self.problem
+        blocks = []
+        start = 0
         squares = problem.moments.squares / problem.weight
         for size in problem.terms.sizes:
-            terms, start = slice(start, start + size), start + size
+            terms = slice(start, start + size)
+            start = start + size
             columns = problem.columns[terms]
             if size and columns[0] >= len(problem.moments.gram):
                 diagonal = squares[columns] + self.ridge[terms]

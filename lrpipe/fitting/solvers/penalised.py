@@ -28,7 +28,8 @@ class Quadratic:
 
     def __init__(self, problem: Problem, penalty: Penalty) -> None:
         scales = problem.penalty_scales(penalty.standardize)
-        self.problem, self.l1_ratio = problem, penalty.l1_ratio
+        self.problem = problem
+        self.l1_ratio = penalty.l1_ratio
         self.free = np.flatnonzero((scales > 0) & problem.live)
         self.scales = scales[self.free]
         self.gram = problem.gram_of(self.free) / np.multiply.outer(self.scales, self.scales * problem.weight)
@@ -56,7 +57,8 @@ class Quadratic:
         return betas
 
     def solve(self, alpha: float, start: Array | None = None) -> Optimum:
-        aliased, proved = np.flatnonzero(~self.problem.live), True
+        aliased = np.flatnonzero(~self.problem.live)
+        proved = True
         if self.l1_ratio:
             current = np.zeros(len(self.free)) if start is None else start[self.free] * self.scales
             found, proved = self._solve_lasso(alpha, current)
@@ -118,7 +120,8 @@ class Quadratic:
 
     def _on_support(self, beta: Array, l1: float, l2: float) -> Array | None:
         """The exact optimum, if `beta` already has the right signs."""
-        active, exact = np.flatnonzero(beta), np.zeros(len(beta))
+        active = np.flatnonzero(beta)
+        exact = np.zeros(len(beta))
         block = self.gram[np.ix_(active, active)] + l2 * np.eye(len(active))
         exact[active] = cholesky(block).solve(self.right[active] - l1 * np.sign(beta[active]))
         slack = np.abs(self.right - self.gram @ exact)[beta == 0]

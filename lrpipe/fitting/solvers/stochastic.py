@@ -59,9 +59,13 @@ class Trainer:
 
     def train(self, state: State, buffers: Sequence[Buffer], average_after: int, depth: int) -> Iterator[State]:
         """The state after each buffer. Points enter the average once `average_after` rows are done."""
-        c, monitor = self.coordinates, Monitor(self.monitor_every, state)
-        point, total = state["point"].copy(), state["total"].copy()
-        updates, averaged, done = int(state["updates"]), float(state["averaged"]), 0
+        c = self.coordinates
+        monitor = Monitor(self.monitor_every, state)
+        point = state["point"].copy()
+        total = state["total"].copy()
+        updates = int(state["updates"])
+        averaged = float(state["averaged"])
+        done = 0
         for dense, slots, entries, weights, ends_buffer in self._tiles(buffers, depth):
             count = -(-len(dense) // self.batch)
             schedule = (self.rate, 1.0, 0.0) if self.decay is None else (self.rate, self.decay + updates, 1.0)
@@ -69,7 +73,8 @@ class Trainer:
             costs = np.empty(len(dense))
             rule = (schedule, self.batch, float(self.implicit), c.ridge, c.ridge_per_row)
             averaged += stochastic_steps(dense, slots, entries, weights, *rule, point, stride, total, costs)
-            updates, done = updates + count, done + len(dense)
+            updates = updates + count
+            done = done + len(dense)
             with np.errstate(all="ignore"):
                 monitor.add_rows(costs)
             if ends_buffer:
@@ -95,7 +100,8 @@ def _trainer(objective: Objective) -> Trainer:
         rate = max(horizon / (4 * max(coordinates.size, 1)), 12.5)
         decay = max(horizon / batch, 2 * rate)
     stride = max(1, min(count // 8, max(16, len(coordinates.level_scales) // 4)) // batch)
-    mean_weight, every = objective.problem.weight / count, options.monitor_every or 1000
+    mean_weight = objective.problem.weight / count
+    every = options.monitor_every or 1000
     return Trainer(coordinates, batch, rate, decay, not options.textbook, mean_weight, every, stride)
 
 
@@ -136,7 +142,8 @@ def descend_stochastic(problem: Problem, dataset: Dataset, solver: Solver) -> So
                 state |= {"total": fresh["total"], "averaged": fresh["averaged"]}
             buffers = epoch_buffers(dataset, solver.seed, epoch, trainer.batch)
             for reached in _epoch(trainer, objective, state, buffers, dataset.rows // 2 if most == 1 else 0):
-                state, latest = reached, Monitor(1, reached).latest
+                state = reached
+                latest = Monitor(1, reached).latest
                 objective.check(np.nan_to_num(latest) if np.isfinite(state["point"]).all() else np.inf)
                 activity.detail = f"epoch {epoch + 1}, cost {latest:.6g}"
                 if checkpoint and checkpoint.due():

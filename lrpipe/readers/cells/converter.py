@@ -124,7 +124,8 @@ class Converter:
 
     def _levels(self, name: str, column: Any, is_code: bool) -> Levels:
         if isinstance(column, pa.DictionaryArray):
-            distinct, codes = to_series(column.dictionary), pl.Series(column.indices).cast(pl.Int32)
+            distinct = to_series(column.dictionary)
+            codes = pl.Series(column.indices).cast(pl.Int32)
             if codes.null_count():
                 distinct, codes = distinct.clone().extend_constant(None, 1), codes.fill_null(len(distinct))
             levels = Levels.tidy(codes.to_numpy(), distinct)

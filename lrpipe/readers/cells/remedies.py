@@ -87,7 +87,8 @@ def remedy(raw: Raw, row: int, failures: list[Failure], reading: Reading) -> str
 
 
 def _for_line(raw: Raw, lines: Lines, row: int, reading: Reading) -> str | None:
-    line, words = lines.line(row), _words(lines, row)
+    line = lines.line(row)
+    words = _words(lines, row)
     skip = f"--skip-lines {','.join(map(str, [*reading.skip_lines, line]))}"
     if raw.text(row).startswith("#") and row in raw.bad and reading.comment is None:
         return "If lines that start with # are comments, pass --comment '#'."
@@ -101,7 +102,8 @@ def _for_line(raw: Raw, lines: Lines, row: int, reading: Reading) -> str | None:
 
 
 def _for_cells(failure: Failure, row: int, rows: int, reading: Reading) -> str:
-    cell, column = str(failure.cells[row]), shlex.quote(printable(failure.column))
+    cell = str(failure.cells[row])
+    column = shlex.quote(printable(failure.column))
     failed = failure.cells.gather(failure.rows)
     few = is_few(len(failed), rows)
     as_missing = f"--na-values {shlex.quote(printable(','.join([*reading.na_values, cell[:60]])))}"

@@ -91,7 +91,8 @@ def _by_iso(cells: pl.Series) -> pl.Series | None:
 def _by_layout(cells: pl.Series, layout: str) -> pl.Series:
     chrono = layout.replace("%z", "").strip().removesuffix("Z").replace(".%f", "%.f")
     if not any(code in chrono for code in ("%d", "%e", "%j", "%D", "%F")):  # as strptime, take the first of the month
-        cells, chrono = cells + "|1", chrono + "|%d"
+        cells = cells + "|1"
+        chrono = chrono + "|%d"
     try:
         parsed = cells.str.to_datetime(chrono, time_unit="us", strict=False)
     except pl.exceptions.PolarsError:
@@ -159,7 +160,9 @@ def _since_midnight(parts: pl.DataFrame) -> pl.Series:
     def field(pattern: str) -> pl.Expr:
         return pl.col("clock").str.extract(pattern).cast(pl.Float64).fill_null(0)
 
-    hour, minute, second = field(r"^(\d+)"), field(r":(\d+)"), field(r":\d+:(.*)")
+    hour = field(r"^(\d+)")
+    minute = field(r":(\d+)")
+    second = field(r":\d+:(.*)")
     half = pl.col("half").str.to_lowercase()
     hour = pl.when(half.is_null()).then(hour).otherwise(hour % 12 + 12 * (half == "pm"))
     seconds = pl.when((hour < 25) & (minute < 60) & (second < 61)).then((hour * 60 + minute) * 60 + second)

@@ -32,7 +32,8 @@ def _scan(data: Array, ends: Array, delimiter: int, out: Array) -> int:
     FILLED counts the fields up to the last one that holds anything. STRAY marks a quote in mid-field.
     """
     count = start = begin = first_line = stray = 0
-    fields, inside = 1, False
+    fields = 1
+    inside = False
     for line in range(len(ends)):
         text = data[start : ends[line]]
         delimiters = quotes = np.int32(0)
@@ -47,24 +48,38 @@ def _scan(data: Array, ends: Array, delimiter: int, out: Array) -> int:
             for i in range(len(text)):
                 byte = int(text[i])
                 if inside:
-                    inside, previous = byte != 34, 256
+                    inside = byte != 34
+                    previous = 256
                 elif byte == delimiter:
-                    fields, previous, padded = fields + 1, byte, False
+                    fields = fields + 1
+                    previous = byte
+                    padded = False
                 elif byte == 34:
                     inside = previous == delimiter or (previous == 256 and not padded)
                     stray |= padded or not inside
                 elif byte != 13:
                     stray |= previous == 256
-                    previous, padded = previous if byte == 32 else byte, True
+                    previous = previous if byte == 32 else byte
+                    padded = True
         start = ends[line] + 1
         if not inside:
-            end, filled = ends[line], fields
+            end = ends[line]
+            filled = fields
             while end > begin and (data[end - 1] == delimiter or data[end - 1] == 32 or data[end - 1] == 13):
-                filled, end = filled - int(data[end - 1] == delimiter), end - 1
+                filled = filled - int(data[end - 1] == delimiter)
+                end = end - 1
             row = out[count]
-            row[START], row[STOP], row[LINE] = begin, start, first_line
-            row[FIELDS], row[FILLED], row[STRAY] = fields, filled if end > begin else 0, stray
-            count, begin, first_line, fields, stray = count + 1, start, line + 1, 1, 0
+            row[START] = begin
+            row[STOP] = start
+            row[LINE] = first_line
+            row[FIELDS] = fields
+            row[FILLED] = filled if end > begin else 0
+            row[STRAY] = stray
+            count = count + 1
+            begin = start
+            first_line = line + 1
+            fields = 1
+            stray = 0
     out[count, LINE] = first_line
     return -count - 1 if inside else count
 
@@ -163,11 +178,13 @@ def check_records(slab: Slab, header: Header, shown: str, comments_known: bool =
 
 def _refuse_swallowed_rows(records: Records, data: bytes, ends: Array, shown: str) -> None:
     """Two stray quotes make one cell of all that lies between them. Its lines then still look like rows."""
-    table, header = records.table, records.header
+    table = records.table
+    header = records.header
     spanning = np.flatnonzero(ends[table[:, LINE]] + 1 < table[:, STOP])
     if not len(spanning):
         return
-    starts, stops = table[spanning, START], table[spanning, STOP]
+    starts = table[spanning, START]
+    stops = table[spanning, STOP]
     lines = np.searchsorted(ends, stops) - table[spanning, LINE]
     marks = positions(data, ord(header.delimiter))
     delimiters = np.searchsorted(marks, stops) - np.searchsorted(marks, starts)
@@ -257,11 +274,13 @@ def _is_total(data: bytes, record: Array, delimiter: str) -> bool:
 def _mend(data: bytes, every: Array, odd: Array, blank: Array, wrong: Array, width: int, delimiter: str) -> bytes:
     if not odd.any():
         return data
-    pieces, done = [], 0
+    pieces = []
+    done = 0
     line = io.StringIO()
     writer = csv.writer(line, delimiter=delimiter, lineterminator="\n")
     for index in np.flatnonzero(odd):
-        start, stop = every[index, START], every[index, STOP]
+        start = every[index, START]
+        stop = every[index, STOP]
         pieces.append(data[done:start])
         done = stop
         if not blank[index]:

@@ -140,7 +140,8 @@ class Text:
                 if len(data) - end > limits.LINE_BYTES:
                     raise too_long(self.file.shown, lines_before + data.count(b"\n", 0, end) + 1)
                 yield Slab(data[:end], lines_before, False)
-                lines_before, data = lines_before + data.count(b"\n", 0, end), data[end:] + more
+                lines_before = lines_before + data.count(b"\n", 0, end)
+                data = data[end:] + more
             yield Slab(data + more, lines_before, True)
 
     def slab(self, span: Span) -> Slab:
@@ -148,9 +149,12 @@ class Text:
 
     def spans(self, offset: int, lines_before: int, quoting: bool, engine: Engine) -> list[Span]:
         """Cut a plain file into slabs. Counting quotes tells which line ends lie inside a field."""
-        begin, size = self.start + offset, self.file.size
+        begin = self.start + offset
+        size = self.file.size
         starts = list(range(begin, max(size - TAIL_BYTES, begin + 1), SLAB_BYTES))
-        cuts, inside, lines = [(begin, lines_before)], 0, lines_before
+        cuts = [(begin, lines_before)]
+        inside = 0
+        lines = lines_before
         counts = engine.map(functools.partial(self._count, quoting), starts, 3 * SLAB_BYTES)
         for start, (ends, quotes, first_ends) in zip(starts, counts):
             if start > begin and first_ends:
@@ -160,7 +164,8 @@ class Text:
                     cuts.append((start + position + 1, lines + index + 1))
             elif not ends and size - start > limits.LINE_BYTES:
                 raise too_long(self.file.shown, lines + 1)
-            lines, inside = lines + ends, (inside + quotes) % 2
+            lines = lines + ends
+            inside = (inside + quotes) % 2
         cuts.append((size, lines))
         return [Span(a, b, before, after - before) for (a, before), (b, after) in itertools.pairwise(cuts)]
 
@@ -194,7 +199,8 @@ def positions(data: bytes, byte: int) -> Array:
 
 def _line_ends(data: bytes) -> tuple[Array, Array, int]:
     """Where lines end, whether an odd number of quotes precedes each end, and the number of quotes."""
-    ends, quotes = positions(data, 10), positions(data, 34)
+    ends = positions(data, 10)
+    quotes = positions(data, 34)
     return ends, np.searchsorted(quotes, ends) % 2, len(quotes)
 
 

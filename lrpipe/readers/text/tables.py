@@ -57,8 +57,10 @@ class _TextTable(abc.ABC):
 
     def __init__(self, text: Text, head: bytes, whole: bool, lines: int) -> None:
         """The rows begin after so many `lines`."""
-        self.shown, self.notes = text.file.shown, list[str]()
-        self._text, self._offset = text, after_lines(head, lines)
+        self.shown = text.file.shown
+        self.notes = list[str]()
+        self._text = text
+        self._offset = after_lines(head, lines)
         self._head = Slab(head[self._offset :], lines, whole)
         self.elsewhere = ""
         if text.encoding not in ("utf-8", "utf-16"):
@@ -99,7 +101,8 @@ class DelimitedParser:
         """The usual case, without looking at each record. A short row would leave a gap in the last column."""
         if not (lines := balanced_lines(slab, self.header)):
             return None
-        width, records = self.header.columns, functools.cache(lambda: check_records(slab, self.header, self.shown))
+        width = self.header.columns
+        records = functools.cache(lambda: check_records(slab, self.header, self.shown))
         try:
             frame = self._frame(slab.data, lines, width, {width - 1: False, **columns})
         except pl.exceptions.PolarsError:
@@ -231,7 +234,8 @@ class JsonParser:
             return numbered[row][1].decode(errors="replace").strip()
 
         try:
-            frame, bad = pl.read_ndjson(slab.data, schema=schema), {}
+            frame = pl.read_ndjson(slab.data, schema=schema)
+            bad = {}
             if len(frame) != len(numbered):
                 raise pl.exceptions.ComputeError
         except pl.exceptions.PolarsError:  # Python's parser finds the broken lines, and takes NaN too

@@ -12,7 +12,11 @@ from lrpipe.readers.cells import numbers, times, zones
 from lrpipe.readers.table import Declared
 
 # Each cell that holds a value is one of these.
-NUMBER, TIME, DURATION, QUANTITY, WORD = "number", "time", "duration", "quantity", "word"
+NUMBER = "number"
+TIME = "time"
+DURATION = "duration"
+QUANTITY = "quantity"
+WORD = "word"
 
 PADDED = r"^0[0-9]+$"
 _QUANTITY = r"^[-+]?[0-9]+([.,][0-9]+)*( ?[a-zµ°²³/]{1,8}| [\p{L}/.]{1,8})$"

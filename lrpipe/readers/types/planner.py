@@ -108,7 +108,8 @@ class _Planner:
         return Plan(design, levels, self._guesses(design))
 
     def _guesses(self, design: Design) -> Guesses:
-        survey, used = self._survey, columns_of(design.variables)
+        survey = self._survey
+        used = columns_of(design.variables)
         guessed = {name: column for name, column in self._open_questions().items() if name in used}
         guessed = {
             name: column
@@ -172,7 +173,8 @@ def with_notation(
             survey = Survey(origins, Request.of(design, columns, reading), None, False)
             folded = set(map(fold_name, columns_of(design.variables)))
             survey.census({name for name in survey.evidence if fold_name(name) in folded}, engine)
-            found, kept = _conventions(survey, design), design.notation
+            found = _conventions(survey, design)
+            kept = design.notation
             decimal = kept.decimal if kept.decimal.usual else found.decimal
             date_order = kept.date_order if kept.date_order.usual else found.date_order
             notation = replace(kept, decimal=decimal, date_order=date_order)

@@ -56,7 +56,8 @@ class Survey:
 
     def _sample(self) -> None:
         count = min(len(self._origins), SAMPLED_FILES)
-        samples, errors = [], []
+        samples = []
+        errors = []
         for origin in (self._origins[i * len(self._origins) // count] for i in range(count)):
             try:
                 source = Source(origin, self._request)
