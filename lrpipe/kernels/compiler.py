@@ -1,38 +1,26 @@
 """All that touches numba. It is imported when the first kernel needs compiling."""
 
-import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.core import caching, cgutils, event
-from numba.core.runtime.nrt import rtsys
+from numba.core import cgutils, event
 from numba.extending import lower_builtin, register_jitable, type_callable
 
 from lrpipe.compute import progress
 from lrpipe.kernels.jit import float32_at, float64_at, helpers, lesser, prefetch
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def compiled(function: F, fastmath: set[str]) -> F:
+def compiled(function: Callable[..., Any], fastmath: set[str]) -> Any:
     while helpers:
         register_jitable(forceinline=True, _nrt=False)(helpers.pop())
-    dispatcher: Any = numba.njit(nogil=True, error_model="numpy", fastmath=fastmath or False)(function)
-    with contextlib.suppress(RuntimeError):  # no writable folder for the cache
-        dispatcher._cache = _QuickCache(function)  # type: ignore[no-untyped-call]
-    kernel: F = dispatcher
-    return kernel
-
-
-class _QuickCache(caching.FunctionCache):
-    """numba's own cache first imports all that compiling could need, which takes longer than the rest of its start."""
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        rtsys.initialize(target_context)
-        return self._load_overload(sig, target_context)  # type: ignore[no-untyped-call]
+    jit = functools.partial(numba.njit, nogil=True, error_model="numpy", fastmath=fastmath or False)
+    try:
+        return jit(cache=True)(function)
+    except RuntimeError:  # no writable folder for the cache
+        return jit(cache=False)(function)
 
 
 def _loader(kind: Any) -> Callable[..., Any]:
@@ -69,14 +57,15 @@ _define(lesser, numba.float64, _lower_lesser)
 _define(prefetch, numba.void, _lower_prefetch)
 
 
-@functools.cache
-def _announce() -> None:
-    progress.note("Compiling numerical kernels for this machine. Later runs reuse them.")
-
-
 class _Announcer(event.Listener):
-    def on_start(self, started: object) -> None:
-        _announce()
+    """numba tells its listeners of every compilation in the process, other libraries' too."""
+
+    announced = False
+
+    def on_start(self, started: Any) -> None:
+        if not self.announced and str(started.data["dispatcher"].py_func.__module__).startswith("lrpipe."):
+            self.announced = True
+            progress.note("Compiling numerical kernels for this machine. Later runs reuse them.")
 
     def on_end(self, ended: object) -> None:
         """Nothing more to say."""

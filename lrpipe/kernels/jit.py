@@ -34,14 +34,11 @@ class Kernel(Generic[P, R]):
             if self._allowance >= 0:
                 with np.errstate(all="ignore"):
                     return self._function(*args, **kwargs)
+            from lrpipe.kernels import compiler
+
             with _lock:
-                self.compiled = self.compiled or self._compile()
+                self.compiled = self.compiled or compiler.compiled(self._function, self._fastmath)
         return self.compiled(*args, **kwargs)
-
-    def _compile(self) -> Callable[P, R]:
-        from lrpipe.kernels import compiler
-
-        return compiler.compiled(self._function, self._fastmath)
 
 
 def exact_kernel(interpreted_cells: int) -> Callable[[Callable[P, R]], Kernel[P, R]]:
