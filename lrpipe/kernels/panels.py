@@ -20,8 +20,20 @@ class Columns(NamedTuple):
     """Panels as a kernel takes them. It holds only addresses, so the panels must outlive it."""
 
     rows: int
-    size: int
-    places: Array  # per column: its address, the bytes between two cells, and the bytes of one
+    size: int  # in cells
+    places: Array  # (columns, 3): each one's address, the bytes between two cells, and the bytes of one
+
+
+class Expansion(NamedTuple):
+    """How a row expands into the columns of a basis, as a kernel takes it. Only `Basis` makes one."""
+
+    shift: Array  # (numbers,)
+    imputed: Array  # (indicators,): the number that each belongs to
+    indicators: Array  # (numbers,): the column of each one's indicator, or -1
+    multipliers: Array  # (factors,): which of the values multiplies each one's levels, or -1
+    starts: Array  # (factors + 1,): the first column of each, and then the size
+    target: int  # its place among the numbers
+    cluster: int  # its place among the codes
 
 
 def panels_of(arrays: Sequence[Array]) -> Panels:
@@ -53,18 +65,19 @@ def taken(panel: Array, rows: Array) -> Array:
 def located(panels: Panels) -> Columns:
     places = []
     for panel in panels:
-        address, (down, across) = panel.ctypes.data, panel.strides
+        address = panel.ctypes.data
+        (down, across) = panel.strides
         places += [(address + j * across, down, panel.itemsize) for j in range(panel.shape[1])]
     return Columns(len(panels[0]), len(panels[0]) * len(places), np.array(places, np.int64))
 
 
 def extremes_of(matrix: Array) -> Array:
-    """Rows: each column's minimum, maximum and count of missing values."""
+    """(3, columns): each column's minimum, maximum and count of missing values."""
     low, high = _down_columns(np.minimum, matrix, np.inf), _down_columns(np.fmax, matrix, -np.inf)
     missing = np.zeros(len(low))
-    if len(gaps := np.flatnonzero(np.isnan(low))):
+    if len(incomplete := np.flatnonzero(np.isnan(low))):
         low = _down_columns(np.fmin, matrix, np.inf)
-        missing[gaps] = [np.count_nonzero(np.isnan(matrix[:, j])) for j in gaps]
+        missing[incomplete] = [np.count_nonzero(np.isnan(matrix[:, j])) for j in incomplete]
     return np.array([low, high, missing], dtype=np.float64)
 
 
@@ -74,7 +87,8 @@ def code_ranges(codes: Array) -> tuple[Array, Array]:
 
 
 def _down_columns(reduction: np.ufunc, panel: Array, start: float) -> Array:
-    whole, width = len(panel) // 64 * 64, panel.shape[1]
+    whole = len(panel) // 64 * 64
+    width = panel.shape[1]
     if whole and width > 1 and panel.flags.c_contiguous:  # NumPy vectorises along rows, so make them long
         folded = reduction.reduce(panel[:whole].reshape(-1, 64 * width), axis=0).reshape(64, width)
         panel = np.concatenate([folded, panel[whole:]])

@@ -58,10 +58,11 @@ def places_by_group(groups: Array, random: np.random.Generator) -> Array:
     return places
 
 
-def deal(sizes: Array, hands: Array, random: np.random.Generator) -> Array:
-    """How many rows each hand draws from each run, when all rows are dealt uniformly: hands × runs."""
-    left, drawn = sizes.astype(np.int64), np.zeros((len(hands), len(sizes)), np.int64)
-    for i in np.flatnonzero(hands):
-        drawn[i] = random.multivariate_hypergeometric(left, hands[i])
-        left = left - drawn[i]
+def deal(sizes: Array, quotas: Array, random: np.random.Generator) -> Array:
+    """(piles, runs): how many rows each pile draws from each run, when all are dealt uniformly to fill `quotas`."""
+    drawn = np.zeros((len(quotas), len(sizes)), np.int64)
+    left = sizes.astype(np.int64)
+    for i in np.flatnonzero(quotas):
+        drawn[i] = random.multivariate_hypergeometric(left, quotas[i])
+        left -= drawn[i]
     return drawn

@@ -1,15 +1,14 @@
 """Kernels that read a block one cache-sized float64 tile at a time, for its moments, predictions or shuffle.
 
-A tile has one row per dense column: ones, each number less its shift (0 where missing), then an
-indicator for each number with gaps. The kernels share a file because they share `_read`, and
-numba's cache would not notice a change to it in another.
+A tile is (dense columns of the basis, rows). The kernels share a file because they share `_read`,
+and numba's cache would not notice a change to it in another.
 """
 
 import numpy as np
 
 from lrpipe.arrays import Array
 from lrpipe.kernels.jit import exact_kernel, float32_at, float64_at, helper, lesser, prefetch, vector_kernel
-from lrpipe.kernels.panels import Columns
+from lrpipe.kernels.panels import Columns, Expansion
 
 TILE_ROWS = 256
 ROWS_AHEAD = 12  # how far ahead a scatter asks for the memory that it will write
@@ -36,64 +35,59 @@ def _read(columns: Columns, j: int, start: int, count: int, centre: float, out: 
 
 
 @helper
-def _load(columns: Columns, shift: Array, gaps: Array, start: int, count: int, tile: Array) -> None:
-    numbers = len(shift)
+def _load(columns: Columns, basis: Expansion, start: int, count: int, tile: Array) -> None:
+    """Expand rows into the dense columns of the basis."""
     for i in range(count):
         tile[0, i] = 1.0
-    for j in range(numbers):
-        _read(columns, j, start, count, shift[j], tile[1 + j])
-    for g in range(len(gaps)):
-        row, indicator = tile[1 + gaps[g]], tile[1 + numbers + g]
+    for j, shift in enumerate(basis.shift):
+        _read(columns, j, start, count, shift, tile[1 + j])
+    for j in basis.imputed:
+        row, indicator = tile[1 + j], tile[basis.indicators[j]]
         for i in range(count):
             missing = row[i] != row[i]
             indicator[i] = 1.0 if missing else 0.0
             row[i] = 0.0 if missing else row[i]
 
 
+load_tile = exact_kernel(20_000)(_load)
+
+
 @helper
-def _read_multipliers(columns: Columns, scale: int, start: int, count: int, out: Array) -> None:
-    if scale >= 0:
-        _read(columns, scale, start, count, 0.0, out)
+def _read_multipliers(columns: Columns, multiplier: int, start: int, count: int, out: Array) -> None:
+    if multiplier >= 0:
+        _read(columns, multiplier, start, count, 0.0, out)
     else:
         for i in range(count):
             out[i] = 1.0
 
 
 @exact_kernel(20_000)
-def predict(
-    columns: Columns,
-    codes: Array,
-    shift: Array,
-    indicators: Array,
-    scales: Array,
-    starts: Array,
-    theta: Array,
-    unseen: Array,
-    out: Array,
-) -> None:
+def predict(columns: Columns, codes: Array, basis: Expansion, theta: Array, unseen: Array, out: Array) -> None:
+    """Fill `out` (rows,) from `theta` (size,). A code of -1 has its factor's effect in `unseen` (factors,)."""
     cells = np.empty(TILE_ROWS)
     for start in range(0, columns.rows, len(cells)):
         sums = out[start : start + len(cells)]
         count = len(sums)
         for i in range(count):
             sums[i] = theta[0]
-        for j in range(len(shift) - 1):
-            _read(columns, j, start, count, shift[j], cells)
-            slope, if_missing = theta[1 + j], theta[indicators[j]] if indicators[j] >= 0 else 0.0
+        for j in range(basis.target):
+            _read(columns, j, start, count, basis.shift[j], cells)
+            slope = theta[1 + j]
+            if_missing = theta[basis.indicators[j]] if basis.indicators[j] >= 0 else 0.0
             for i in range(count):
                 sums[i] += slope * cells[i] if cells[i] == cells[i] else if_missing
-        for f in range(len(scales)):
-            _read_multipliers(columns, scales[f], start, count, cells)
+        for f, multiplier in enumerate(basis.multipliers):
+            _read_multipliers(columns, multiplier, start, count, cells)
             for i in range(count):
                 code = codes[start + i, f]
-                sums[i] += (theta[starts[f] + code] if code >= 0 else unseen[f]) * cells[i]
+                sums[i] += (theta[basis.starts[f] + code] if code >= 0 else unseen[f]) * cells[i]
         for i in range(count):
-            sums[i] += shift[-1]
+            sums[i] += basis.shift[basis.target]
 
 
 @vector_kernel
 def widen_extremes(columns: Columns, found: Array) -> None:
-    """`found` has each column's minimum, maximum and count of missing values so far."""
+    """`found` (3, columns) has each column's minimum, maximum and count of missing values so far."""
     cells = np.empty(TILE_ROWS)
     for start in range(0, columns.rows, TILE_ROWS):
         count = min(TILE_ROWS, columns.rows - start)
@@ -106,7 +100,7 @@ def widen_extremes(columns: Columns, found: Array) -> None:
             if missing == count:
                 continue
             if missing:
-                _fill_gaps(cells, count)
+                _fill_missing(cells, count)
             low, negated_high = found[0, j], -found[1, j]
             for i in range(count):
                 low, negated_high = lesser(low, cells[i]), lesser(negated_high, -cells[i])
@@ -114,7 +108,7 @@ def widen_extremes(columns: Columns, found: Array) -> None:
 
 
 @helper
-def _fill_gaps(cells: Array, count: int) -> None:
+def _fill_missing(cells: Array, count: int) -> None:
     """With a value that is there anyway, so that the extremes stay the same."""
     first = 0
     while cells[first] != cells[first]:
@@ -126,7 +120,8 @@ def _fill_gaps(cells: Array, count: int) -> None:
 
 @helper
 def _prefetch_row(matrix: Array, row: int) -> None:
-    start, size = np.int64(matrix.ctypes.data) + row * matrix.strides[0], matrix.strides[0]
+    size = matrix.strides[0]
+    start = np.int64(matrix.ctypes.data) + row * size
     for offset in range(0, size + 63, 64):
         prefetch(int(start + min(offset, size - 1)))
 
@@ -156,27 +151,22 @@ def scatter_rows(values: Array, places: Array, out: Array) -> None:
             out[row, j] = values[i, j]
 
 
-@exact_kernel(20_000)
-def load_tile(columns: Columns, shift: Array, gaps: Array, start: int, count: int, tile: Array) -> None:
-    _load(columns, shift, gaps, start, count, tile)
-
-
 @vector_kernel
-def narrow_gram(columns: Columns, shift: Array, gaps: Array, roots: Array, out: Array) -> None:
+def narrow_gram(columns: Columns, basis: Expansion, roots: Array, out: Array) -> None:
     """Add the upper triangle of the tiles' cross-products to `out`, whose side is a multiple of 3.
 
-    `roots` are square roots of weights, or empty. Nine sums at a time fit the vector registers.
+    `roots` (rows,) are square roots of weights, or empty. Nine sums at a time fit the vector registers.
     """
     side = len(out)
     tile = np.zeros((side, TILE_ROWS))
     for start in range(0, columns.rows, TILE_ROWS):
         count = min(TILE_ROWS, columns.rows - start)
-        _load(columns, shift, gaps, start, count, tile)
+        _load(columns, basis, start, count, tile)
         if len(roots):
-            scale = roots[start : start + count]
+            own_roots = roots[start : start + count]
             for j in range(side):
                 for i in range(count):
-                    tile[j, i] *= scale[i]
+                    tile[j, i] *= own_roots[i]
         for a in range(0, side, 3):
             for b in range(a, side, 3):
                 s00 = s01 = s02 = s10 = s11 = s12 = s20 = s21 = s22 = 0.0
@@ -191,20 +181,10 @@ def narrow_gram(columns: Columns, shift: Array, gaps: Array, roots: Array, out: 
 
 
 @exact_kernel(20_000)
-def add_levels(
-    columns: Columns,
-    codes: Array,
-    shift: Array,
-    gaps: Array,
-    weights: Array,
-    scales: Array,
-    starts: Array,
-    tally: Array,
-    cross: Array,
-) -> None:
-    """Add each row to the tally of its levels and, unless `cross` is empty, its dense columns to theirs.
+def add_levels(columns: Columns, codes: Array, basis: Expansion, weights: Array, tally: Array, cross: Array) -> None:
+    """Add each row to the `tally` (levels, 3) of its levels, and its dense columns to theirs in `cross`.
 
-    `starts` are the factors' first rows in both. A width of `cross` that is a multiple of 4 is fastest.
+    `cross` is (levels, dense or more), or empty to leave that out. A width that is a multiple of 4 is fastest.
     """
     width = cross.shape[1] if len(cross) else 0
     tile, dense = np.zeros((width, TILE_ROWS)), np.zeros((TILE_ROWS, width))
@@ -212,18 +192,21 @@ def add_levels(
     for start in range(0, columns.rows, TILE_ROWS):
         count = min(TILE_ROWS, columns.rows - start)
         if width:
-            _load(columns, shift, gaps, start, count, tile)
+            _load(columns, basis, start, count, tile)
         for j in range(width):
             for i in range(count):
                 dense[i, j] = tile[j, i]
-        for f in range(len(scales)):
-            levels, sums, rows = codes[start : start + count, f], tally[starts[f] :], cross[starts[f] :]
+        for f, multiplier in enumerate(basis.multipliers):
+            first = basis.starts[f] - basis.starts[0]
+            sums, rows = tally[first:], cross[first:]
+            levels = codes[start : start + count, f]
             own_weights = weights[start : start + count]
-            _read_multipliers(columns, scales[f], start, count, entries)
+            _read_multipliers(columns, multiplier, start, count, entries)
             for i in range(count):
                 weighted[i] = entries[i] * own_weights[i] if len(weights) else entries[i]
             for i in range(count):
-                level, w = np.uint32(levels[i]), weighted[i]
+                level = np.uint32(levels[i])
+                w = weighted[i]
                 sums[level, 0] += 1.0
                 sums[level, 1] += w
                 sums[level, 2] += w * entries[i]

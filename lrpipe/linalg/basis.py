@@ -7,6 +7,7 @@ import numpy as np
 
 from lrpipe.arrays import Array
 from lrpipe.errors import InputError
+from lrpipe.kernels.panels import Expansion
 from lrpipe.linalg.block import Block, Layout, UnexpectedRows
 from lrpipe.linalg.labels import Labels
 
@@ -16,12 +17,12 @@ class Basis:
     """In order: a constant, the numbers, an indicator for each number that has missing values, and all levels.
 
     A number enters less its shift, and as 0 where it is missing. With shifts at the means, that is
-    mean imputation. The last number is the target.
+    mean imputation. `expand` is the definition, and kernels that take an `expansion` must agree with it.
     """
 
     layout: Layout
-    shift: Array
-    imputed: Array  # sorted positions of the numbers that have an indicator
+    shift: Array  # (numbers,): the features and the target
+    imputed: Array  # (indicators,): sorted positions of the numbers that have an indicator
     labels: Labels  # of the factors
 
     def __post_init__(self) -> None:
@@ -30,7 +31,15 @@ class Basis:
 
     @property
     def target(self) -> int:
-        return self.layout.numeric
+        return 1 + self.layout.target
+
+    @property
+    def target_shift(self) -> float:
+        return float(self.shift[self.layout.target])
+
+    @property
+    def numbers(self) -> slice:
+        return slice(1, 1 + self.layout.numeric)
 
     @property
     def dense(self) -> int:
@@ -38,7 +47,7 @@ class Basis:
 
     @functools.cached_property
     def starts(self) -> Array:
-        """The first column of each factor, and then the size."""
+        """(factors + 1,): the first column of each factor, and then the size."""
         return np.cumsum([self.dense, *self.labels.sizes], dtype=np.int64)
 
     @property
@@ -47,9 +56,9 @@ class Basis:
 
     @functools.cached_property
     def indicators(self) -> Array:
-        """For each number, the column of its indicator, or -1."""
+        """(numbers,): the column of each one's indicator, or -1."""
         columns = np.full(self.layout.numeric, -1, dtype=np.int64)
-        columns[self.imputed] = np.arange(1 + self.layout.numeric, self.dense)
+        columns[self.imputed] = np.arange(self.numbers.stop, self.dense)
         return columns
 
     def levels(self, factor: int) -> slice:
@@ -60,10 +69,10 @@ class Basis:
         return replace(self, layout=self.layout._replace(multipliers=()), labels=Labels())
 
     def columns_in(self, other: "Basis") -> Array:
-        """Where each of these columns stands in `other`, or -1."""
+        """(size,): where each of these columns stands in `other`, or -1."""
         maps = self.labels.maps_to(other.labels)
         levels = [np.where(found < 0, -1, start + found) for start, found in zip(other.starts, maps)]
-        return np.concatenate([np.arange(1 + self.layout.numeric), other.indicators[self.imputed], *levels])
+        return np.concatenate([np.arange(self.numbers.stop), other.indicators[self.imputed], *levels])
 
     def admit(self, block: Block, predicting: bool = False) -> Block:
         """The rows with codes that point into this basis, checked so that a kernel may index by them.
@@ -71,9 +80,9 @@ class Basis:
         Rows to predict may lack the target, and may have levels that the basis lacks.
         """
         layout = block.layout
-        if (layout.numeric, len(layout.multipliers)) != (len(self.shift), len(self.labels.lists)):
+        if (layout.numeric, layout.factors) != (len(self.shift), len(self.labels.lists)):
             raise UnexpectedRows.having("other columns than the model")
-        width = max([layout.numeric - 1, *(scale + 1 for scale in layout.multipliers)]) if predicting else layout.width
+        width = max([layout.features, *(column + 1 for column in layout.multipliers)]) if predicting else layout.width
         block.check_shape(width, len(block.labels.lists))
         recoded = block.recoded(self.labels)
         recoded.check_codes(self.labels.sizes, -1 if predicting else 0)
@@ -84,16 +93,21 @@ class Basis:
         if block.extremes[2, : len(self.shift)][self.indicators < 0].any():
             raise UnexpectedRows.having("a missing value that the first pass did not see")
 
+    def expansion(self, layout: Layout) -> Expansion:
+        """For rows in `layout`, which may lack the weight that this basis was made with."""
+        roles = layout.target, layout.cluster
+        return Expansion(self.shift, self.imputed, self.indicators, layout.multiplier_array, self.starts, *roles)
+
     def expand(self, block: Block) -> Array:
-        """The rows as a plain matrix. Only for small slices: it builds the one-hot columns."""
+        """The rows as a matrix (rows, size). Only for small slices: it builds the one-hot columns."""
         out = np.zeros((len(block), self.size))
         numbers = block.values[:, : self.layout.numeric] - self.shift
         missing = np.isnan(numbers)
         out[:, 0] = 1
-        out[:, 1 : 1 + self.layout.numeric] = np.where(missing, 0, numbers)
-        out[:, 1 + self.layout.numeric : self.dense] = missing[:, self.imputed]
+        out[:, self.numbers] = np.where(missing, 0, numbers)
+        out[:, self.indicators[self.imputed]] = missing[:, self.imputed]
         codes = block.recoded(self.labels).codes
-        for f, scale in enumerate(block.layout.multipliers[: len(self.labels.lists)]):
+        for f, multiplier in enumerate(block.layout.multipliers[: self.layout.factors]):
             rows = np.flatnonzero(codes[:, f] >= 0)
-            out[rows, self.starts[f] + codes[rows, f]] = block.values[rows, scale] if scale >= 0 else 1
+            out[rows, self.starts[f] + codes[rows, f]] = block.values[rows, multiplier] if multiplier >= 0 else 1
         return out

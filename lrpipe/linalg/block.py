@@ -92,8 +92,8 @@ class Layout(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Block:
     layout: Layout
-    panels: Panels  # rows × layout.width in all, NaN where missing
-    codes: Array  # rows × layout.code_width, int32; -1 is a level that `labels` lacks
+    panels: Panels  # (rows, layout.width) in all, NaN where missing
+    codes: Array  # (rows, layout.code_width), int32; -1 is a level that `labels` lacks
     labels: Labels
     discount: float = 1.0  # multiplies every weight
     folds: Array | None = None  # (rows,): each row's fold, or the held-out group, where the rows are split
@@ -133,14 +133,15 @@ class Block:
     @property
     def cluster_labels(self) -> Labels:
         """The labels of the codes that follow the factors': one list, or none without clusters."""
-        return Labels(self.labels.lists[len(self.layout.multipliers) :])
+        return Labels(self.labels.lists[self.layout.cluster :])
 
     @functools.cached_property
     def extremes(self) -> Array:
-        """Rows: each column's minimum, maximum and count of missing values."""
+        """(3, layout.width): each column's minimum, maximum and count of missing values."""
         if len(self.panels) == 1:
             return extremes_of(self.values)
-        found = np.repeat([[np.inf], [-np.inf], [0]], len((columns := self.columns).places), axis=1)
+        columns = self.columns
+        found = np.repeat([[np.inf], [-np.inf], [0]], len(columns.places), axis=1)
         widen_extremes(columns, found)  # one call, since many threads would queue for the GIL between NumPy's
         return found
 
@@ -173,8 +174,8 @@ class Block:
 
     @functools.cached_property
     def weights(self) -> Array:
-        """Empty if every row has weight 1, which kernels take as their cue to skip them."""
-        if self.layout.weight >= 0:
+        """(rows,), or empty if every row has weight 1, which kernels take as their cue to skip them."""
+        if self.layout.weighted:
             return self.column(self.layout.weight).astype(np.float64) * self.discount
         return np.full(0 if self.discount == 1 else len(self), self.discount)
 
@@ -206,7 +207,8 @@ class Block:
 
     def compacted(self) -> "Block":
         """The same rows as one panel, with only the labels that they use."""
-        codes, lists = np.empty_like(self.codes), []
+        codes = np.empty_like(self.codes)
+        lists = []
         for f, labels in enumerate(self.labels.lists):
             used, codes[:, f] = np.unique(self.codes[:, f], return_inverse=True)
             lists.append(labels.gather(used))
@@ -223,7 +225,8 @@ class Block:
         """Fill this block: the nth row of `blocks` goes to `places[n]`."""
         done = 0
         for block in blocks:
-            where, done = places[done : done + len(block)], done + len(block)
+            where = places[done : done + len(block)]
+            done += len(block)
             block.check_shape(self.layout.width, self.layout.code_width)
             if len(where) < len(block) or block.layout != self.layout:
                 raise UnexpectedRows.having("no place among those that were counted")
@@ -236,8 +239,8 @@ class Block:
 
     @staticmethod
     def blank(layout: Layout, rows: int, dtype: str, labels: Labels) -> "Block":
-        values, codes = np.empty((rows, layout.width), dtype), np.empty((rows, layout.code_width), "i4")
-        return Block(layout, (values,), codes, labels)
+        values = np.empty((rows, layout.width), dtype)
+        return Block(layout, (values,), np.empty((rows, layout.code_width), "i4"), labels)
 
     @staticmethod
     def empty(layout: Layout) -> "Block":

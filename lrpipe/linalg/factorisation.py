@@ -1,4 +1,4 @@
-"""Triangular factors that take columns in order and pass over those that earlier ones determine."""
+"""Factorisations that take columns in order and pass over those that earlier ones determine."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,21 +17,20 @@ ALIASED_IF_COMPUTED = 1e-12  # for powers and products, which only QR can tell a
 class Factorisation:
     """`upper`ᵀ·`upper` is the Gram matrix of the kept columns, each divided by its norm."""
 
-    kept: Array
-    upper: Array
-    norms: Array  # of all columns
+    kept: Array  # (rank,): their positions
+    upper: Array  # (rank, rank)
+    norms: Array  # (columns,)
 
     def solve(self, right: Array) -> Array:
         """Gram⁻¹ × right, with 0 for aliased columns."""
-        out, norms = np.zeros(len(right)), self.norms[self.kept]
-        if len(norms):
-            out[self.kept] = linalg.cho_solve((self.upper, False), right[self.kept] / norms, check_finite=False)
-            out[self.kept] /= norms
+        out = np.zeros(len(right))
+        if len(norms := self.norms[self.kept]):
+            out[self.kept] = linalg.cho_solve((self.upper, False), right[self.kept] / norms, check_finite=False) / norms
         return out
 
     @cached_property
     def whitener(self) -> Array:
-        """W, columns × kept, with W·Wᵀ = Gram⁻¹."""
+        """W (columns, rank) with W·Wᵀ = Gram⁻¹."""
         out = np.zeros((len(self.norms), len(self.kept)))
         if len(self.kept):
             out[self.kept] = linalg.lapack.dtrtri(self.upper)[0] / self.norms[self.kept, None]
@@ -69,13 +68,13 @@ def cholesky(gram: Array) -> Factorisation:
 
 
 def from_triangle(upper: Array, norms: Array, thresholds: Array) -> Factorisation:
-    """The factor from any root of the Gram matrix. A column is aliased when its pivot is under its threshold."""
+    """The factorisation from any root of the Gram matrix. A column is aliased when its pivot is under its threshold."""
     kept = np.flatnonzero(norms > 0)
-    square = np.vstack([upper[:, kept] / norms[kept], np.zeros((len(kept), len(kept)))])
-    square = triangle([square])
+    square = triangle([upper[:, kept] / norms[kept], np.zeros((len(kept), len(kept)))])
     while len(small := np.flatnonzero(np.abs(square.diagonal()) <= thresholds[kept])):
         first = small[0]
-        kept, square = np.delete(kept, first), np.delete(square, first, axis=1)
+        kept = np.delete(kept, first)
+        square = np.delete(square, first, axis=1)
         square[first:-1, first:] = triangle([square[first:, first:]])
         square = square[:-1]
     return Factorisation(kept, square, norms)

@@ -10,20 +10,17 @@ import polars as pl
 
 from lrpipe.arrays import Array
 from lrpipe.kernels import tiles
+from lrpipe.kernels.panels import Expansion
 from lrpipe.linalg.basis import Basis
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.labels import Labels
 from lrpipe.linalg.moments import Moments
 
 
-def _coding(basis: Basis, admitted: Block) -> tuple[Array, Array, Array, Array, Array]:
-    return admitted.codes, basis.shift, basis.indicators, admitted.layout.multiplier_array, basis.starts
-
-
-def row_arguments(basis: Basis, block: Block) -> tuple[Array, Array, Array, Array, Array, Array]:
-    """The leading arguments of every kernel in `rows`, checked."""
-    admitted = basis.admit(block)
-    return block.values, *_coding(basis, admitted)
+def row_arguments(basis: Basis, block: Block) -> tuple[Array, Array, Expansion]:
+    """The leading arguments of the gradient kernels, checked."""
+    codes = basis.admit(block).codes
+    return block.values, codes, basis.expansion(block.layout)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +28,8 @@ class Linear:
     """`theta` has -1 for the target, so that row · theta is prediction less target."""
 
     basis: Basis
-    theta: Array
-    unseen: Array  # per factor, the effect of a level that the basis lacks
+    theta: Array  # (basis.size,)
+    unseen: Array  # (factors,): the effect of a level that the basis lacks
     fallback: Callable[[int, pl.Series], Array] | None = None  # better such effects, from a factor and its labels
 
     @classmethod
@@ -40,7 +37,7 @@ class Linear:
         """Coefficients fitted to `moments`. Unseen levels get their factor's row-weighted mean effect."""
         basis = moments.basis
         counts = np.concatenate([np.zeros(basis.dense), moments.tally[:, 0]])
-        levels = [basis.levels(f) for f in range(len(basis.labels.lists))]
+        levels = [basis.levels(f) for f in range(basis.layout.factors)]
         unseen = np.array([theta[each] @ counts[each] / moments.rows for each in levels])
         empty = basis.dense + np.flatnonzero(moments.tally[:, 0] == 0)
         theta = theta.copy()
@@ -64,14 +61,13 @@ class Linear:
     def predict(self, block: Block) -> Array:
         out = np.empty(len(block))
         linear = self._knowing(block.labels)
-        admitted = linear.basis.admit(block, predicting=True)
-        tiles.predict(block.columns, *_coding(linear.basis, admitted), linear.theta, linear.unseen, out)
+        codes = linear.basis.admit(block, predicting=True).codes
+        tiles.predict(block.columns, codes, linear.basis.expansion(block.layout), linear.theta, linear.unseen, out)
         return out
 
     def residuals(self, block: Block) -> Array:
         """Prediction less target."""
-        residuals: Array = self.predict(block) - block.target
-        return residuals
+        return np.asarray(self.predict(block) - block.target)
 
     def intercept(self, correction: Array | None = None) -> float:
         """The prediction at zero, summed exactly. `correction` holds digits that theta has no room for."""
@@ -85,13 +81,12 @@ class Linear:
         """The same function as a vector over another basis."""
         if (knowing := self._knowing(basis.labels)) is not self:
             return knowing.on(basis)
-        own, numbers = self.basis, 1 + self.basis.layout.numeric
         theta = np.concatenate([np.zeros(basis.dense), np.repeat(self.unseen, basis.labels.sizes)])
-        found = basis.columns_in(own)
+        found = basis.columns_in(self.basis)
         theta[found >= 0] = self.theta[found[found >= 0]]
-        moved = self.theta[1:numbers] * (basis.shift - own.shift)
+        moved = self.theta[basis.numbers] * (basis.shift - self.basis.shift)
         theta[0] += moved.sum()
-        theta[numbers : basis.dense] -= moved[basis.imputed]
+        theta[basis.indicators[basis.imputed]] -= moved[basis.imputed]
         return theta
 
     def squared_error(self, moments: Moments) -> float:

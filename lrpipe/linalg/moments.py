@@ -31,10 +31,10 @@ class Moments:
 
     basis: Basis
     rows: int
-    gram: Array
-    tally: Array  # per level: rows, Σ weight × value, Σ weight × value²
-    low: Array
-    high: Array
+    gram: Array  # (basis.size, basis.size) if complete, else (basis.dense, basis.dense)
+    tally: Array  # (levels, 3): rows, Σ weight × value, Σ weight × value²
+    low: Array  # (numbers,): each one's minimum
+    high: Array  # (numbers,): and maximum
     log_weights: float = 0.0
     root: Array | None = None  # (any, len(gram))
 
@@ -61,14 +61,18 @@ class Moments:
 
     @property
     def observed(self) -> Array:
-        """For each number, the weight of the rows that have it."""
+        """(numbers,): the weight of the rows that have each."""
         indicators = self.basis.indicators
         weight = self.weight - np.where(indicators >= 0, self.gram[0, indicators], 0)
         return np.where(self.low <= self.high, weight, 0)
 
     @property
     def target_mean(self) -> float:
-        return float(self.basis.shift[-1] + self.gram[0, self.basis.target] / self.weight)
+        return float(self.basis.target_shift + self.gram[0, self.basis.target] / self.weight)
+
+    @property
+    def target_range(self) -> tuple[float, float]:
+        return float(self.low[self.basis.layout.target]), float(self.high[self.basis.layout.target])
 
     @property
     def used_size(self) -> int:
@@ -87,19 +91,19 @@ class Moments:
 
     def target_squares(self, about: float) -> float:
         """Σ weight × (target - about)²."""
-        t, offset = self.basis.target, self.basis.shift[-1] - about
+        t = self.basis.target
+        offset = self.basis.target_shift - about
         return max(0.0, float(self.gram[t, t] + 2 * offset * self.gram[0, t] + offset**2 * self.weight))
 
-    def scaled(self, factor: float) -> "Moments":
-        """The moments with every weight multiplied by `factor`."""
-        if factor == 1:
+    def scaled(self, discount: float) -> "Moments":
+        """The moments with every weight multiplied by `discount`."""
+        if discount == 1:
             return self
-        return replace(self, gram=self.gram * factor, tally=self.tally * [1, factor, factor], root=None)
+        return replace(self, gram=self.gram * discount, tally=self.tally * [1, discount, discount], root=None)
 
     def on(self, basis: Basis, complete: bool = True) -> "Moments":
         """The same moments in a basis that has all of these columns, and perhaps more."""
-        side = basis.size if complete and self.complete else basis.dense
-        gram, tally = np.zeros((side, side)), np.zeros((basis.size - basis.dense, 3))
+        gram, tally = _zeros(basis, complete and self.complete)
         self._add_to(basis, gram, tally)
         return replace(self, basis=basis, gram=gram, tally=tally, root=None)
 
@@ -109,10 +113,9 @@ class Moments:
         # A number under the new shift is the old one plus `step` where it is observed.
         step = own.shift - shift
         if step.any():
-            numbers = slice(1, 1 + own.layout.numeric)
-            change = np.multiply(step[:, None], vectors[0], out=np.empty_like(vectors[numbers]))
-            change[own.imputed] = step[own.imputed, None] * (vectors[0] - vectors[1 + own.layout.numeric : own.dense])
-            vectors[numbers] += change
+            change = np.multiply(step[:, None], vectors[0], out=np.empty_like(vectors[own.numbers]))
+            change[own.imputed] = step[own.imputed, None] * (vectors[0] - vectors[own.indicators[own.imputed]])
+            vectors[own.numbers] += change
 
     def _root_on(self, basis: Basis) -> Array:
         assert self.root is not None
@@ -123,18 +126,18 @@ class Moments:
         return root
 
     def _add_to(self, basis: Basis, gram: Array, tally: Array) -> None:
-        own, columns = self.basis, self.basis.columns_in(basis)
+        columns = self.basis.columns_in(basis)
         if (columns < 0).any():
             raise UnexpectedRows.having("a level or a missing value that the first pass did not see")
-        tally[columns[own.dense :] - basis.dense] += self.tally
-        side = own.size if len(gram) == basis.size else own.dense
-        moved, columns = self.gram[:side, :side].copy(), columns[:side]
+        tally[columns[self.basis.dense :] - basis.dense] += self.tally
+        side = self.basis.size if len(gram) == basis.size else self.basis.dense
+        moved = self.gram[:side, :side].copy()
         self._move_shift(basis.shift, moved)
         self._move_shift(basis.shift, moved.T)
-        if np.array_equal(columns, np.arange(side)):
+        if np.array_equal(columns[:side], np.arange(side)):
             gram[:side, :side] += moved
         else:
-            tiles.add_at(moved, columns, gram)
+            tiles.add_at(moved, columns[:side], gram)
 
     def to_arrays(self, prefix: str) -> dict[str, Any]:
         """For storage. Products of two levels are mostly zero, so only the others are kept."""
@@ -142,24 +145,14 @@ class Moments:
         pairs = np.triu(self.gram[dense:, dense:])
         cells = np.flatnonzero(pairs)
         header = (self.rows, self.log_weights, self.basis.imputed.tolist(), self.basis.labels.to_lists())
-        pieces = (
-            self.basis.shift,
-            self.low,
-            self.high,
-            self.tally,
-            self.gram[:dense],
-            cells,
-            pairs.flat[cells],
-        )
-        return {
-            f"{prefix}header": as_json((*header, len(self.gram))),
-            f"{prefix}numbers": np.concatenate([piece.ravel() for piece in pieces]),
-        }
+        pieces = (self.basis.shift, self.low, self.high, self.tally, self.gram[:dense], cells, pairs.flat[cells])
+        numbers = np.concatenate([piece.ravel() for piece in pieces])
+        return {f"{prefix}header": as_json((*header, len(self.gram))), f"{prefix}numbers": numbers}
 
     @staticmethod
     def from_arrays(layout: Layout, arrays: dict[str, Array], prefix: str) -> "Moments":
-        rows, log_weights, gaps, lists, side = from_json(arrays[f"{prefix}header"])
-        dense = 1 + layout.numeric + len(gaps)
+        rows, log_weights, imputed, lists, side = from_json(arrays[f"{prefix}header"])
+        dense = 1 + layout.numeric + len(imputed)
         sizes = [layout.numeric] * 3 + [3 * sum(map(len, lists)), dense * side]
         shift, low, high, tally, top, pairs = np.split(arrays[f"{prefix}numbers"], np.cumsum(sizes))
         gram = np.zeros((side, side))
@@ -168,8 +161,14 @@ class Moments:
         cells, products = pairs.reshape(2, -1)
         i, j = np.divmod(cells.astype(np.int64), max(side - dense, 1))
         gram[dense + i, dense + j] = gram[dense + j, dense + i] = products
-        basis = Basis(layout, shift, np.array(gaps, dtype=np.int64), Labels.from_lists(lists))
+        basis = Basis(layout, shift, np.array(imputed, dtype=np.int64), Labels.from_lists(lists))
         return Moments(basis, rows, gram, tally.reshape(-1, 3), low, high, log_weights)
+
+
+def _zeros(basis: Basis, complete: bool) -> tuple[Array, Array]:
+    """The `gram` and `tally` of no rows."""
+    side = basis.size if complete else basis.dense
+    return np.zeros((side, side)), np.zeros((basis.size - basis.dense, 3))
 
 
 def triangle(stacked: list[Array]) -> Array:
@@ -181,18 +180,18 @@ def merge_moments(many: Sequence[Moments], limit: int) -> Moments:
     """The moments of all the rows, shifted to their means. Nothing is ever subtracted."""
     many = [each for each in many if each.rows] or many[:1]
     low, high = np.min([m.low for m in many], axis=0), np.max([m.high for m in many], axis=0)
-    shifts, observed = np.array([m.basis.shift for m in many]), np.array([m.observed for m in many])
-    offsets = np.array([m.gram[0, 1 : 1 + len(low)] for m in many])
+    shifts = np.array([m.basis.shift for m in many])
+    observed = np.array([m.observed for m in many])
+    offsets = np.array([m.gram[0, m.basis.numbers] for m in many])  # these three are (len(many), numbers)
     anchor = shifts[observed.argmax(axis=0), np.arange(len(low))]
     total = observed.sum(axis=0)
     mean = anchor + ((shifts - anchor) * observed + offsets).sum(axis=0) / np.where(total > 0, total, 1)
-    gaps = np.unique(np.concatenate([m.basis.imputed for m in many]))
-    basis = Basis(many[0].basis.layout, mean, gaps, Labels.union([m.basis.labels for m in many]))
-    side = basis.size if basis.size <= limit and all(m.complete for m in many) else basis.dense
-    gram, tally = np.zeros((side, side)), np.zeros((basis.size - basis.dense, 3))
+    imputed = np.unique(np.concatenate([m.basis.imputed for m in many]))
+    basis = Basis(many[0].basis.layout, mean, imputed, Labels.union([m.basis.labels for m in many]))
+    gram, tally = _zeros(basis, basis.size <= limit and all(m.complete for m in many))
     for each in many:
         each._add_to(basis, gram, tally)
-    rooted = side == basis.size and all(m.root is not None for m in many)
+    rooted = len(gram) == basis.size and all(m.root is not None for m in many)
     root = triangle([m._root_on(basis) for m in many]) if rooted else None
     return Moments(basis, sum(m.rows for m in many), gram, tally, low, high, sum(m.log_weights for m in many), root)
 
@@ -210,68 +209,66 @@ def moments_of(block: Block, limit: int, weights: Array | None = None) -> Moment
 
 
 def _moments_of_all_labels(block: Block, limit: int, weights: Array | None) -> Moments:
-    layout, log_weights = block.layout, 0.0
+    layout = block.layout
     block.check_shape(layout.width, layout.code_width)
     block.check_codes(block.labels.sizes)
     weights = block.weights if weights is None else weights
-    if layout.weight >= 0:
-        log_weights = float(np.log(block.column(layout.weight), dtype=np.float64).sum())
+    log_weights = float(np.log(block.column(layout.weight), dtype=np.float64).sum()) if layout.weighted else 0.0
     low, high, missing = block.extremes[:, : layout.numeric]
-    labels = Labels(block.labels.lists[:-1]) if layout.clustered else block.labels
-    basis = Basis(layout, _centres(block), np.flatnonzero(missing), labels)
-    side = basis.size if basis.size <= limit else basis.dense
-    gram, tally = np.zeros((side, side)), np.zeros((basis.size - basis.dense, 3))
-    if layout.multipliers:
+    labels = Labels(block.labels.lists[: layout.factors]) if layout.clustered else block.labels
+    basis = Basis(layout, _centres(block, low, high), np.flatnonzero(missing), labels)
+    gram, tally = _zeros(basis, basis.size <= limit)
+    if layout.factors:
         _add_levels(block, basis, weights, gram, tally)
     gram[: basis.dense, : basis.dense] = _dense_gram(block, basis, weights)
     return Moments(basis, len(block), gram, tally, low, high, log_weights)
 
 
 def _add_levels(block: Block, basis: Basis, weights: Array, gram: Array, tally: Array) -> None:
-    dense, scales = basis.dense, block.layout.multipliers
+    dense = basis.dense
     cross = np.zeros((len(gram) - dense, -(-dense // 4) * 4))
-    arguments = (basis.shift, basis.imputed, weights, block.layout.multiplier_array, basis.starts - dense)
-    tiles.add_levels(block.columns, block.codes, *arguments, tally, cross)
+    tiles.add_levels(block.columns, block.codes, basis.expansion(block.layout), weights, tally, cross)
     if not len(cross):
         return
     gram[dense:, :dense], gram[:dense, dense:] = cross[:, :dense], cross[:, :dense].T
     np.fill_diagonal(gram[dense:, dense:], tally[:, 2])
-    for e, f in itertools.combinations(range(len(scales)), 2):
+    for (e, first), (f, second) in itertools.combinations(enumerate(block.layout.multipliers), 2):
         products = weights
-        for scale in (block.column(j) for j in (scales[e], scales[f]) if j >= 0):
-            products = products * scale if len(products) else scale.astype(np.float64)
+        for multiplier in (block.column(j) for j in (first, second) if j >= 0):
+            products = products * multiplier if len(products) else multiplier.astype(np.float64)
         pairs = np.zeros((basis.labels.sizes[e], basis.labels.sizes[f]))
         tiles.add_pairs(block.codes, e, f, products, pairs)
         gram[basis.levels(e), basis.levels(f)], gram[basis.levels(f), basis.levels(e)] = pairs, pairs.T
 
 
-def _centres(block: Block) -> Array:
+def _centres(block: Block, low: Array, high: Array) -> Array:
     """A value near each number's mean, which is all that accuracy needs. Constants get their own."""
-    low, high, _ = block.extremes[:, : block.layout.numeric]
     step = 1 + len(block) // 256
     sample = joined(tuple(panel[::step] for panel in block.panels))[:, : len(low)].astype(np.float64)
     seen = ~np.isnan(sample)
-    weights = seen * block.weights[::step, None] if block.layout.weight >= 0 else seen
+    weights = seen * block.weights[::step, None] if block.layout.weighted else seen
     total = weights.sum(axis=0)
     mean = (np.where(seen, sample, 0) * weights).sum(axis=0) / np.where(total > 0, total, 1)
     return np.where(low <= high, np.minimum(np.maximum(mean, low), high), 0.0)
 
 
 def _dense_gram(block: Block, basis: Basis, weights: Array) -> Array:
-    dense, rows = basis.dense, len(block)
+    rows, dense = len(block), basis.dense
+    expansion = basis.expansion(block.layout)
     roots = np.sqrt(weights)
     if dense <= NARROW_COLUMNS and rows > 4096:
         out = np.zeros((-(-dense // 3) * 3,) * 2)
-        tiles.narrow_gram(block.columns, basis.shift, basis.imputed, roots, out)
+        tiles.narrow_gram(block.columns, expansion, roots, out)
         upper = np.triu(out[:dense, :dense])
         return upper + np.triu(upper, 1).T
     # Each product ends with a pass over the whole square, so wide tiles are long too.
     pieces = max(1, math.ceil(rows / (512 if dense < 256 else 2800)))
-    gram, step = np.zeros((dense, dense)), max(1, math.ceil(rows / pieces))
+    gram = np.zeros((dense, dense))
+    step = max(1, math.ceil(rows / pieces))
     tile = np.empty((dense, step // 16 * 16 + 24))  # the padding keeps rows off each other's cache sets
     for start in range(0, rows, step):
         count = min(step, rows - start)
-        tiles.load_tile(block.columns, basis.shift, basis.imputed, start, count, tile)
+        tiles.load_tile(block.columns, expansion, start, count, tile)
         filled = tile[:, :count]
         if len(roots):
             filled *= roots[start : start + count]

@@ -1,4 +1,4 @@
-"""The inner loops of the iterative solvers."""
+"""Stochastic and minibatch gradient descent."""
 
 import numpy as np
 
@@ -7,58 +7,34 @@ from lrpipe.kernels.jit import vector_kernel
 
 
 @vector_kernel
-def coordinate_descent(gram: Array, right: Array, l1: float, l2: float, beta: Array, tolerance: float) -> bool:
-    """Minimise βᵀGβ/2 - rightᵀβ + l1‖β‖₁ + l2‖β‖²/2 in place. True if no step exceeds the tolerance."""
-    size = len(beta)
-    slack = right.copy()
-    for j in range(size):
-        for k in range(size):
-            slack[j] -= gram[j, k] * beta[k]
-    for _ in range(2000):
-        largest = 0.0
-        for j in range(size):
-            pull = slack[j] + gram[j, j] * beta[j]
-            shrunk = (pull - l1 if pull > l1 else pull + l1 if pull < -l1 else 0.0) / (gram[j, j] + l2)
-            change = shrunk - beta[j] if gram[j, j] > 0 else 0.0
-            if change != 0:
-                beta[j] = shrunk
-                largest = max(largest, change * change * gram[j, j])
-                for k in range(size):
-                    slack[k] -= gram[j, k] * change
-        if largest <= tolerance:
-            return True
-    return False
-
-
-@vector_kernel
-def shifted_rows(values: Array, shift: Array, gaps: Array, scale: Array, out: Array) -> None:
-    """Fill the dense columns of `out` with rows of the basis, each number multiplied by its `scale`."""
+def shifted_rows(values: Array, shift: Array, imputed: Array, scaling: Array, out: Array) -> None:
+    """Fill the dense columns of `out` (rows, dense or more) with the basis's, each number times its `scaling`."""
     numbers = len(shift)
     for i in range(len(values)):
         row = out[i]
         row[0] = 1
         for j in range(numbers):
-            value = (np.float64(values[i, j]) - shift[j]) * scale[j]
+            value = (np.float64(values[i, j]) - shift[j]) * scaling[j]
             row[1 + j] = value if value == value else 0
-        for g in range(len(gaps)):
-            row[1 + numbers + g] = values[i, gaps[g]] != values[i, gaps[g]]
+        for g in range(len(imputed)):
+            row[1 + numbers + g] = values[i, imputed[g]] != values[i, imputed[g]]
 
 
 @vector_kernel
 def stochastic_steps(
-    dense: Array,
-    slots: Array,
-    entries: Array,
-    weights: Array,
+    dense: Array,  # (rows, width + 1)
+    slots: Array,  # (rows, factors)
+    entries: Array,  # (rows, factors)
+    weights: Array,  # (rows,), or empty
     schedule: tuple[float, float, float],
     batch: int,
     implicit: float,
-    ridge: Array,
-    ridge_per_row: Array,
-    theta: Array,
+    ridge: Array,  # (size or fewer,)
+    ridge_per_row: Array,  # (size,)
+    theta: Array,  # (size,)
     stride: int,
-    total: Array,
-    costs: Array,
+    total: Array,  # (size,)
+    costs: Array,  # (rows,)
 ) -> int:
     """One update of `theta` for each `batch` rows. Each row's cost before it goes to `costs`.
 
@@ -69,10 +45,13 @@ def stochastic_steps(
     `ridge` shrinks the leading coefficients at every update; `ridge_per_row` shrinks a slot whenever
     it occurs. Every `stride` updates, if that is not 0, theta is added to `total`. Returns how often.
     """
-    width, added, until = dense.shape[1] - 1, 0, stride
+    width = dense.shape[1] - 1
+    added = 0
+    until = stride
     pulls = np.empty(batch)
     for update in range(-(-len(dense) // batch)):
-        start, rate = update * batch, schedule[0] / (schedule[1] + schedule[2] * update)
+        start = update * batch
+        rate = schedule[0] / (schedule[1] + schedule[2] * update)
         size = min(batch, len(dense) - start)
         step = rate / size
         for i in range(start, start + size):
@@ -101,7 +80,8 @@ def stochastic_steps(
                 theta[slot] = (theta[slot] - pull * entries[i, f]) / (1 + step * ridge_per_row[slot])
         until -= 1
         if until == 0:
-            added, until = added + 1, stride
+            added += 1
+            until = stride
             for j in range(len(theta)):
                 total[j] += theta[j]
     return added
