@@ -6,7 +6,7 @@ import numpy as np
 
 from lrpipe.arrays import Array
 from lrpipe.fitting.solvers.objective import Objective
-from lrpipe.kernels.descent import shifted_rows
+from lrpipe.kernels.sgd import shifted_rows
 from lrpipe.linalg.basis import Basis
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.factorisation import cholesky

@@ -8,7 +8,7 @@ import numpy as np
 from lrpipe.arrays import Array
 from lrpipe.errors import InputError
 from lrpipe.fitting.problem import Problem, Solution
-from lrpipe.kernels.descent import coordinate_descent
+from lrpipe.kernels.coordinate_descent import coordinate_descent
 from lrpipe.linalg.factorisation import cholesky
 from lrpipe.linalg.moments import Moments, merge_moments
 from lrpipe.model.fitted import Descent, PenaltyPath

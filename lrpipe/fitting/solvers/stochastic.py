@@ -16,7 +16,7 @@ from lrpipe.fitting.solvers.coordinates import Coordinates, textbook_coordinates
 from lrpipe.fitting.solvers.epochs import Buffer, Tile, epoch_buffers
 from lrpipe.fitting.solvers.monitor import Monitor
 from lrpipe.fitting.solvers.objective import Checkpoint, Objective, State, Tolerance
-from lrpipe.kernels.descent import stochastic_steps
+from lrpipe.kernels.sgd import stochastic_steps
 
 TOLERANCE = Tolerance(estimate=2e-4, bound=1e-3)
 TILE_CELLS = 600_000
