@@ -73,7 +73,8 @@ def gradient(
 @exact_kernel(20_000)
 def add_scores(values: Array, codes: Array, basis: Expansion, weighted_residuals: Array, out: Array) -> None:
     """Add each row, times its weighted residual, to `out` (clusters, size + 1), whose last column counts rows."""
-    for i, residual in enumerate(weighted_residuals):
+    for i in range(len(values)):
+        residual = weighted_residuals[i]
         sums = out[codes[i, basis.cluster]]
         sums[0] += residual
         sums[-1] += 1.0

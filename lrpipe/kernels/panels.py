@@ -47,14 +47,6 @@ def joined(panels: Panels) -> Array:
     return panels[0] if len(panels) == 1 else np.concatenate([panel.T for panel in panels]).T
 
 
-def column_of(panels: Panels, column: int) -> Array:
-    for panel in panels:
-        if column < panel.shape[1]:
-            return panel[:, column]
-        column -= panel.shape[1]
-    raise IndexError(column)
-
-
 def taken(panel: Array, rows: Array) -> Array:
     if panel.shape[1] == 1:  # `take` would hand the GIL over even for a few rows
         picked: Array = panel[:, 0][rows]
@@ -73,24 +65,18 @@ def located(panels: Panels) -> Columns:
 
 def extremes_of(matrix: Array) -> Array:
     """(3, columns): each column's minimum, maximum and count of missing values."""
-    low, high = _down_columns(np.minimum, matrix, np.inf), _down_columns(np.fmax, matrix, -np.inf)
+    low, high = down_columns(np.minimum, matrix, np.inf), down_columns(np.fmax, matrix, -np.inf)
     missing = np.zeros(len(low))
     if len(incomplete := np.flatnonzero(np.isnan(low))):
-        low = _down_columns(np.fmin, matrix, np.inf)
+        low = down_columns(np.fmin, matrix, np.inf)
         missing[incomplete] = [np.count_nonzero(np.isnan(matrix[:, j])) for j in incomplete]
     return np.array([low, high, missing], dtype=np.float64)
 
 
-def code_ranges(codes: Array) -> tuple[Array, Array]:
-    """Each column's least code, or 0 if that is less, and its greatest, or -1."""
-    return _down_columns(np.minimum, codes, 0), _down_columns(np.maximum, codes, -1)
-
-
-def _down_columns(reduction: np.ufunc, panel: Array, start: float) -> Array:
+def down_columns(reduction: np.ufunc, panel: Array, start: float) -> Array:
     whole = len(panel) // 64 * 64
     width = panel.shape[1]
     if whole and width > 1 and panel.flags.c_contiguous:  # NumPy vectorises along rows, so make them long
         folded = reduction.reduce(panel[:whole].reshape(-1, 64 * width), axis=0).reshape(64, width)
         panel = np.concatenate([folded, panel[whole:]])
-    reduced: Array = reduction.reduce(panel, axis=0, initial=start)
-    return reduced
+    return np.asarray(reduction.reduce(panel, axis=0, initial=start))

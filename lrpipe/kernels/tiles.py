@@ -39,8 +39,8 @@ def _load(columns: Columns, basis: Expansion, start: int, count: int, tile: Arra
     """Expand rows into the dense columns of the basis."""
     for i in range(count):
         tile[0, i] = 1.0
-    for j, shift in enumerate(basis.shift):
-        _read(columns, j, start, count, shift, tile[1 + j])
+    for j in range(len(basis.shift)):
+        _read(columns, j, start, count, basis.shift[j], tile[1 + j])
     for j in basis.imputed:
         row, indicator = tile[1 + j], tile[basis.indicators[j]]
         for i in range(count):
@@ -76,8 +76,8 @@ def predict(columns: Columns, codes: Array, basis: Expansion, theta: Array, unse
             if_missing = theta[basis.indicators[j]] if basis.indicators[j] >= 0 else 0.0
             for i in range(count):
                 sums[i] += slope * cells[i] if cells[i] == cells[i] else if_missing
-        for f, multiplier in enumerate(basis.multipliers):
-            _read_multipliers(columns, multiplier, start, count, cells)
+        for f in range(len(basis.multipliers)):
+            _read_multipliers(columns, basis.multipliers[f], start, count, cells)
             for i in range(count):
                 code = codes[start + i, f]
                 sums[i] += (theta[basis.starts[f] + code] if code >= 0 else unseen[f]) * cells[i]
@@ -196,12 +196,12 @@ def add_levels(columns: Columns, codes: Array, basis: Expansion, weights: Array,
         for j in range(width):
             for i in range(count):
                 dense[i, j] = tile[j, i]
-        for f, multiplier in enumerate(basis.multipliers):
+        for f in range(len(basis.multipliers)):
             first = basis.starts[f] - basis.starts[0]
             sums, rows = tally[first:], cross[first:]
             levels = codes[start : start + count, f]
             own_weights = weights[start : start + count]
-            _read_multipliers(columns, multiplier, start, count, entries)
+            _read_multipliers(columns, basis.multipliers[f], start, count, entries)
             for i in range(count):
                 weighted[i] = entries[i] * own_weights[i] if len(weights) else entries[i]
             for i in range(count):

@@ -11,7 +11,7 @@ import numpy as np
 from lrpipe import limits
 from lrpipe.arrays import Array
 from lrpipe.errors import InputError
-from lrpipe.kernels.panels import Columns, Panels, code_ranges, column_of, extremes_of, joined, located, taken
+from lrpipe.kernels.panels import Columns, Panels, down_columns, extremes_of, joined, located, taken
 from lrpipe.kernels.tiles import scatter_columns, scatter_rows, widen_extremes
 from lrpipe.linalg.labels import Labels
 
@@ -124,7 +124,11 @@ class Block:
         return sum(array.nbytes for array in (*self.panels, self.codes))
 
     def column(self, position: int) -> Array:
-        return column_of(self.panels, position)
+        for panel in self.panels:
+            if position < panel.shape[1]:
+                return panel[:, position]
+            position -= panel.shape[1]
+        raise IndexError(position)
 
     @property
     def target(self) -> Array:
@@ -147,7 +151,8 @@ class Block:
 
     @functools.cached_property
     def _code_ranges(self) -> tuple[Array, Array]:
-        return code_ranges(self.codes)
+        """Each column's least code, or 0 if that is less, and its greatest, or -1."""
+        return down_columns(np.minimum, self.codes, 0), down_columns(np.maximum, self.codes, -1)
 
     def check_shape(self, width: int, code_width: int) -> None:
         """Refuse unless there are this many columns of floats and of codes, or more, all of one length."""

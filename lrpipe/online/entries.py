@@ -26,17 +26,17 @@ def _features(learner: Learner, batch: Batch) -> tuple[list[Feature], Array]:
         target = str(learner.settings.columns.target)
         found = [(n, batch.numbers.get(n), batch.texts.get(n)) for n in learner.kinds if n != target]
         return [each for each in found if each[1] is not None or each[2]], batch.numbers[target]
-    design, encoder = learner.design, Encoder(learner.design, batch)
+    encoder = Encoder(learner.design, batch)
     block = encoder.block
-    features: list[Feature] = [(v.name, block.values[:, j], None) for j, v in enumerate(design.numeric)]
-    for f, (factor, scale) in enumerate(zip(design.factors, block.layout.multipliers)):
+    features: list[Feature] = [(v.name, block.values[:, j], None) for j, v in enumerate(learner.design.numeric)]
+    for f, (factor, multiplier) in enumerate(zip(learner.design.factors, block.layout.multipliers)):
         levels = Levels(block.codes[:, f], block.labels.lists[f])
-        features.append((factor.name, block.values[:, scale] if scale >= 0 else None, levels))
+        features.append((factor.name, block.values[:, multiplier] if multiplier >= 0 else None, levels))
     return features, np.where(encoder.filtered(), np.nan, block.target)
 
 
 def entries_of(learner: Learner, batch: Batch) -> tuple[Array, Array]:
-    """Values and slots for the kernel. Bad rows, with any found here, are neither learned nor used."""
+    """Values (rows, features + 1) and slots (rows, features). Bad rows, with any found here, become NaN."""
     features, target = _features(learner, batch)
     ones = np.ones(batch.rows)
     values = np.column_stack([*(ones if column is None else column for _, column, _ in features), target * ones])
@@ -45,7 +45,8 @@ def entries_of(learner: Learner, batch: Batch) -> tuple[Array, Array]:
         reason = f"column {quoted(names[j])}: {values[row, j]:g} is beyond ±{limits.MAGNITUDE:g}"
         batch.bad.setdefault(int(row), BadRow(batch.place(int(row)), reason, ""))
     values[list(batch.bad)] = np.nan
-    slots, learned = np.empty((batch.rows, len(features)), np.int64), ~np.isnan(values[:, -1])
+    slots = np.empty((batch.rows, len(features)), np.int64)
+    learned = ~np.isnan(values[:, -1])
     for j, (name, _, levels) in enumerate(features):
         if levels is None:
             slots[:, j] = learner.slot((name, None), bool(learned.any()))
@@ -60,12 +61,12 @@ def converter_for(
     learner: Learner, sources: dict[Need, int | str], decimal: str | None, order: str | None
 ) -> Converter:
     """`decimal` and `order` are those that the stream has shown. Otherwise the trained model's hold."""
-    settings = learner.settings
+    reading = learner.settings.reading
     notation = learner.design.notation if learner.design else Notation()
     names = [name for name, _ in sources]
     decimals = {name: decimal or notation.decimal.of(name) for name in names}
-    orders = {name: settings.reading.date_order or order or notation.date_order.of(name) for name in names}
-    return Converter(sources, settings.reading, notation, decimals, orders)
+    orders = {name: reading.date_order or order or notation.date_order.of(name) for name in names}
+    return Converter(sources, reading, notation, decimals, orders)
 
 
 def encode_example(learner: Learner, x: Mapping[Any, Any], y: float) -> tuple[Array, Array]:

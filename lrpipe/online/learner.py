@@ -11,7 +11,7 @@ from lrpipe.compute import storage
 from lrpipe.design.batch import Kind
 from lrpipe.design.design import Design
 from lrpipe.errors import InputError
-from lrpipe.kernels import rls as k
+from lrpipe.kernels import rls
 from lrpipe.model.fitted import decode_stored
 from lrpipe.options.groups import Settings
 
@@ -27,7 +27,7 @@ class Stored(msgspec.Struct, frozen=True, kw_only=True):
     kinds: dict[str, Kind | None]
     design: Design | None
     keys: list[Key]
-    core: bytes  # little-endian float64, as `kernel` lays it out
+    core: bytes  # little-endian float64, as `rls.CORE` lays it out
     terms: bytes
 
 
@@ -37,38 +37,48 @@ class Learner:
         self.kinds: dict[str, Kind | None] = {}  # of the stream's columns; None for one that is left out
         self.design: Design | None = None  # if a trained model's expressions make the features
         self.slots: dict[Key, int] = {}
-        self.core, self.terms = k.new_core(settings.retraining.half_life or 0.0), np.zeros((16, 8))
+        self.core_cells = np.zeros(rls.CORE.itemsize // 8)
+        self.term_cells = np.zeros(16 * rls.TERM.itemsize // 8)
+        self.core["half_life"] = settings.retraining.half_life or 0.0
+        self.core["size"] = self.core["fill"][0] = self.core["first_square"][0] = 1  # the constant's column
+
+    @property
+    def core(self) -> Any:
+        return self.core_cells.view(rls.CORE)[0]
+
+    @property
+    def terms(self) -> Array:
+        return self.term_cells.view(rls.TERM)
 
     @property
     def rows(self) -> int:
-        return int(self.core[k.HEAD, k.ROWS])
+        return int(self.core["rows"])
 
     def slot(self, key: Key, create: bool) -> int:
         """The key's row of `terms`, or -1. Past the limit on terms, new ones are ignored."""
         if create and key not in self.slots and len(self.slots) < limits.ONLINE_TERMS:
             if len(self.slots) == len(self.terms):
-                self.terms = np.concatenate([self.terms, np.zeros_like(self.terms)])
-            self.terms[len(self.slots), k.IS_NUMBER] = key[1] is None
+                self.term_cells = np.pad(self.term_cells, (0, len(self.term_cells)))
+            self.terms[len(self.slots)]["is_number"] = key[1] is None
             self.slots[key] = len(self.slots)
         return self.slots.get(key, -1)
 
     def born(self) -> tuple[list[Key], Array]:
         """Terms in order of first use, which does not depend on how the stream was cut."""
-        order = np.argsort(self.terms[:, k.BIRTH])[np.count_nonzero(self.terms[:, k.BIRTH] == 0) :]
+        order = np.argsort(self.terms["birth"])[np.count_nonzero(self.terms["birth"] == 0) :]
         keys = list(self.slots)
         return [keys[i] for i in order], self.terms[order]
 
     def save(self, url: str) -> None:
         keys, terms = self.born()
-        core = self.core.astype("<f8")
-        core[k.PRESENT : k.HEAD] = 0
+        self.core["present"] = self.core["row"] = 0  # the next row overwrites these
         stored = Stored(
             options=self.settings.options(),
             kinds=self.kinds,
             design=self.design,
             keys=keys,
-            core=core.tobytes(),
-            terms=terms.astype("<f8").tobytes(),
+            core=self.core_cells.astype("<f8").tobytes(),
+            terms=terms.view(float).astype("<f8").tobytes(),
         )
         storage.replace(url, msgspec.json.encode(stored))
 
@@ -76,17 +86,17 @@ class Learner:
     def decode(cls, content: bytes, place: str) -> "Learner":
         stored = decode_stored(content, Stored, ONLINE_FORMAT, ONLINE_VERSION, place)
         learner = cls(Settings.of(stored.options))
-        learner.kinds, learner.design = stored.kinds, stored.design
+        learner.kinds = stored.kinds
+        learner.design = stored.design
         for key in stored.keys:
             learner.slot(key, True)
-        sizes = (len(stored.core), len(stored.terms), len(stored.keys))
-        if sizes == (learner.core.nbytes, learner.terms[: len(learner.slots)].nbytes, len(learner.slots)):
-            learner.core[:] = np.frombuffer(stored.core, "<f8").reshape(-1, k.CAPACITY)
-            learner.terms[: len(stored.keys)] = np.frombuffer(stored.terms, "<f8").reshape(-1, 8)
-            if not learner.core[k.HEAD, k.MEAN]:  # format version 1 has only the constant's fading mean
-                learner.core[k.HEAD, k.MEAN] = learner.core[k.TARGET, 0]
-            size = learner.core[k.HEAD, k.SIZE]
-            columns = np.concatenate([learner.core[k.COMPANION], learner.terms[:, k.COLUMN]])
-            if size <= k.CAPACITY and ((columns >= 0) & (columns < size)).all():
+        core, terms = learner.core, learner.terms[: len(learner.slots)]
+        if (len(stored.core), len(stored.terms), len(stored.keys)) == (core.nbytes, terms.nbytes, len(terms)):
+            learner.core_cells[:] = np.frombuffer(stored.core, "<f8")
+            terms.view(float)[:] = np.frombuffer(stored.terms, "<f8")
+            if not core["target_mean"]:  # format version 1 has only the constant's fading mean
+                core["target_mean"] = core["right"][0]
+            columns = np.concatenate([core["indicator"], terms["column"]])
+            if core["size"] <= rls.CAPACITY and ((columns >= 0) & (columns < core["size"])).all():
                 return learner
         raise InputError(f"{place} is damaged: its parts differ in size. Restore it, or start a new state.")

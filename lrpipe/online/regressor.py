@@ -1,5 +1,6 @@
 """Online learning from Python, with River's method names."""
 
+import functools
 import math
 import operator
 import os
@@ -28,6 +29,11 @@ class HasFitted(Protocol):
     def fitted(self) -> Fitted: ...
 
 
+@functools.lru_cache(100_000, typed=True)
+def _label(value: Any) -> str:
+    return str(Levels.of(pl.Series([value])).labels[0])
+
+
 class OnlineRegressor:
     """Linear regression that learns one example at a time, and follows drift.
 
@@ -43,13 +49,13 @@ class OnlineRegressor:
         self._use(learner_from(start.fitted, settings.retraining.half_life) if start else Learner(settings))
 
     def _use(self, learner: Learner) -> None:
-        self._learner, design = learner, learner.design
+        self._learner = learner
+        design = learner.design
         self._encoded = design is not None and not (
             design.where is None
             and all(v.expr.column == v.name for v in design.variables)
             and all(len(f.variables) == 1 for f in design.factors)
         )
-        self._labels: dict[Any, str] = {}
         self._categories = {name for name, label in learner.slots if label is not None}
         self._count = -1  # of the names in the last example, if those were all numbers
 
@@ -70,41 +76,35 @@ class OnlineRegressor:
             values, slots = self._values, self._slots
         except (KeyError, TypeError):
             values, slots = encode_example(learner, x, y) if self._encoded else self._encode(x, y)
-        return float((predict_and_learn.compiled or predict_and_learn)(values, slots, learner.core, learner.terms))
+        kernel = predict_and_learn.compiled or predict_and_learn
+        return float(kernel(values, slots, learner.core_cells, learner.term_cells))
 
     def _encode(self, x: Mapping[Any, Any], y: float) -> tuple[Array, Array]:
-        learner, values, slots, numeric = self._learner, [], [], len(x) > 1
+        learner = self._learner
+        values, slots = [], []
         for key, value in x.items():
-            name, label = str(key), None
+            name = str(key)
+            label = None
             if isinstance(value, str) or name in self._categories:
                 if (name, None) in learner.slots:
                     raise InputError(f"Feature {quoted(name)} is numeric, and {quoted(value)} is not a number.")
-                label, value, numeric = self._label(value), 1.0, False
+                label = MISSING if value is None or value != value else _label(value)
+                value = 1.0
                 if not math.isnan(y):
                     self._categories.add(name)
             elif value is not None and abs(value) > limits.MAGNITUDE:
                 raise InputError(f"Feature {quoted(name)} is {value}, beyond ±{limits.MAGNITUDE:g}.")
             values.append(math.nan if value is None else value)
-            present = values[-1] == values[-1]
-            slots.append(
-                learner.slot((name, label), y == y and present and (learner.design is None or label is not None))
-            )
+            create = y == y and values[-1] == values[-1] and (learner.design is None or label is not None)
+            slots.append(learner.slot((name, label), create))
         arrays = np.array([[*values, y]], np.float64), np.array([slots], np.int64)
-        if numeric and min(slots) >= 0:
+        if len(x) > 1 and min(slots) >= 0 and self._categories.isdisjoint(map(str, x)):
             self._pick: Callable[[Any], Any] = operator.itemgetter(*x)
-            self._count, self._pack = len(x), struct.Struct(f"{len(x) + 1}d").pack_into
+            self._count = len(x)
+            self._pack = struct.Struct(f"{len(x) + 1}d").pack_into
             self._values, self._slots = arrays
             self._buffer = self._values.data
         return arrays
-
-    def _label(self, value: Any) -> str:
-        if value is None or value != value:
-            return MISSING
-        if value not in self._labels:
-            if len(self._labels) > 100_000:
-                self._labels.clear()
-            self._labels[value] = Levels.of(pl.Series([value])).labels[0]
-        return self._labels[value]
 
     @property
     def coefficients(self) -> dict[str, float]:
@@ -123,5 +123,4 @@ class OnlineRegressor:
     def __getstate__(self) -> Learner:
         return self._learner
 
-    def __setstate__(self, learner: Learner) -> None:
-        self._use(learner)
+    __setstate__ = _use

@@ -26,7 +26,8 @@ POLL_SECONDS = 0.2
 
 def _available(descriptor: int) -> bytes | None:
     """Whatever can be read without waiting long; None at the end of the input."""
-    chunks, size = list[bytes](), 0
+    chunks = list[bytes]()
+    size = 0
     while size < READ_BYTES and select.select([descriptor], [], [], 0.001 if chunks else POLL_SECONDS)[0]:
         if not (chunk := os.read(descriptor, READ_BYTES)):
             return b"".join(chunks) or None
@@ -37,34 +38,35 @@ def _available(descriptor: int) -> bytes | None:
     return b"".join(chunks)
 
 
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[list[int]]:
-    """Signals are only noted, so that the state is never saved in the middle of an update."""
+def _stop_requests(stack: contextlib.ExitStack) -> list[int]:
+    """Until `stack` closes, signals are only noted, so that the state is never saved in the middle of an update."""
     received: list[int] = []
-    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-    previous = [signal.signal(number, lambda number, _: received.append(number)) for number in numbers]
-    try:
-        yield received
-    finally:
-        for number, handler in zip(numbers, previous):
-            signal.signal(number, handler)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        previous = signal.signal(number, lambda number, _: received.append(number))
+        stack.callback(signal.signal, number, previous)
+    return received
 
 
 def learn_stream(learner: Learner, state_url: str, descriptor: int, out: IO[bytes], save_seconds: float) -> int:
     """Returns the number of bad rows."""
-    stream, pending, overlong = Stream(learner), b"", False
+    stream = Stream(learner)
+    pending = b""
+    overlong = False
     saved_rows, saved_at = -1 if learner.rows else 0, time.monotonic()
-    with _stop_requests() as stop:
+    with contextlib.ExitStack() as stack:
+        stop = _stop_requests(stack)
         try:
             while not stop and (data := _available(descriptor)) is not None:
                 data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
                 if overlong:
-                    data, overlong = data.partition(b"\n")[2], b"\n" not in data
+                    _, ending, data = data.partition(b"\n")
+                    overlong = not ending
                 lines, newline, pending = (pending + data).rpartition(b"\n")
                 out.writelines(stream.feed(lines + newline))
                 if len(pending) > limits.LINE_BYTES:
                     out.write(stream.skip_line(f"it is over the limit of {limits.LINE_BYTES >> 20} MB"))
-                    pending, overlong = b"", True
+                    pending = b""
+                    overlong = True
                 out.flush()
                 if learner.rows != saved_rows and time.monotonic() - saved_at >= save_seconds:
                     learner.save(state_url)
@@ -81,9 +83,10 @@ def learn_stream(learner: Learner, state_url: str, descriptor: int, out: IO[byte
 @contextlib.contextmanager
 def opened_state(url: str, start: Fitted | None, options: Mapping[str, Any]) -> Iterator[Learner]:
     """The state at `url`, locked against a second stream, or a new one. Options must agree with it."""
-    given, settings = given_options(options), make_settings(options)
+    given = given_options(options)
+    settings = make_settings(options)
     with contextlib.ExitStack() as stack:
-        if not storage.is_remote(url):
+        if storage.is_local(url):
             folder, name = os.path.split(url)
             try:
                 stack.enter_context(FileLock(f"{folder}/.{name}.lock", timeout=0))
@@ -100,16 +103,13 @@ def opened_state(url: str, start: Fitted | None, options: Mapping[str, Any]) -> 
         else:
             raise InputError("A new state needs --target, or --from with a trained model.")
         adjustable = {name: settings[name] for name in given if name in READING}
-        if (
-            learner.settings.columns.target is None and settings.columns.target
-        ):  # a state saved from Python has not named it
+        if learner.settings.columns.target is None:  # a state saved from Python has not named it
             adjustable["target"] = settings.columns.target
         learner.settings = learner.settings.changed(**adjustable)
         for name in given:
             if (fixed := learner.settings[name]) != settings[name]:
-                raise InputError(
-                    f"This state has {flag(name)} {quoted(fixed)}. Leave the option out, or use a new state."
-                )
+                held = f"{flag(name)} {quoted(fixed)}"
+                raise InputError(f"This state has {held}. Leave the option out, or use a new state.")
         if learner.settings.columns.target is None:
             raise InputError("This state does not name its target. Pass --target.")
         yield learner

@@ -33,7 +33,9 @@ class Stream:
     """Takes whole lines, and gives one line of output for each row."""
 
     def __init__(self, learner: Learner) -> None:
-        self._learner, self._lines, self.bad_rows = learner, 0, 0
+        self._learner = learner
+        self._roles = learner.settings.columns
+        self._lines = self.bad_rows = 0
         self._reading = msgspec.structs.replace(learner.settings.reading, bad_rows="skip")
         self._names: list[str] = []
         self._header: Header | None = None
@@ -53,21 +55,16 @@ class Stream:
         self._started = bool(data.strip())
         if not self._started or data.lstrip().startswith(b"{"):
             return data
-        learner, settings = self._learner, self._learner.settings
-        self._header = find_header(data, [str(settings.columns.target), *learner.kinds], settings.reading, SHOWN)
-        self._names, self._lines = self._header.names, self._lines + self._header.lines
+        learner, roles = self._learner, self._roles
+        self._header = find_header(data, [str(roles.target), *learner.kinds], learner.settings.reading, SHOWN)
+        self._names = self._header.names
+        self._lines += self._header.lines
         scope = Scope(dict.fromkeys(self._names, Column("number")), SHOWN.capitalize())
+        named = []
         if not learner.rows:
-            named = [
-                str(settings.columns.target),
-                *settings.columns.features,
-                *settings.columns.exclude,
-                *settings.columns.categorical,
-            ]
+            named = [str(roles.target), *roles.features, *roles.exclude, *roles.categorical]
         elif design := learner.design:
             named = columns_of([*design.features, *filter(None, [design.where])])
-        else:
-            named = []
         for name in named:
             scope.resolve(name)
         return data[after_lines(data, self._header.lines) :]
@@ -81,7 +78,7 @@ class Stream:
             if lines == 1 and isinstance(error, AmbiguousInput):
                 raise
             if lines == 1:
-                self._report(str(error))
+                self._report(error.message)
                 yield b"\n"
                 return
             cut = slab.data.rfind(b"\n", 0, max(len(slab.data) // 2, slab.data.index(b"\n") + 1)) + 1
@@ -90,7 +87,7 @@ class Stream:
             return
         if batch.rows:
             values, slots = entries_of(self._learner, batch)
-            predict_and_learn(values, slots, self._learner.core, self._learner.terms)
+            predict_and_learn(values, slots, self._learner.core_cells, self._learner.term_cells)
             values[list(batch.bad), -1] = np.nan
             for _, bad in sorted(batch.bad.items()):
                 self._report(f"{bad.message}.")
@@ -113,7 +110,7 @@ class Stream:
 
     def _batch(self, slab: Slab, lines: int) -> Batch:
         if not self._header:
-            self._find_keys(slab)
+            self._names = list(dict.fromkeys([*self._names, *json_keys(slab.data)]))[: limits.COLUMNS]
         elif self._decimal is None:
             self._decimal = self._decimal_shown(slab, self._header)
         needs = self._needs(slab)
@@ -133,9 +130,8 @@ class Stream:
         if b"." not in slab.data and (b'"' if header.delimiter == "," else b",") not in slab.data:
             return None
         columns = self._parse(slab, dict.fromkeys(range(len(self._names)), False)).columns
-        return leading(
-            numbers.decimal_votes(pl.concat([cells.head(2000) for cells in columns.values()]).str.strip_chars())
-        )
+        first_cells = pl.concat([cells.head(2000) for cells in columns.values()])
+        return leading(numbers.decimal_votes(first_cells.str.strip_chars()))
 
     def _date_order_shown(self, slab: Slab, sources: dict[Need, int | str]) -> str | None:
         """The same for the order of day and month."""
@@ -144,40 +140,26 @@ class Stream:
             return None
         return leading(times.order_votes(pl.concat(self._parse(slab, dated).columns.values()).str.strip_chars()))
 
-    def _find_keys(self, slab: Slab) -> None:
-        self._names = list(dict.fromkeys([*self._names, *json_keys(slab.data)]))[: limits.COLUMNS]
-
     def _needs(self, slab: Slab) -> list[Need]:
         """The columns to read. A new one takes its kind from the first values that it shows."""
-        learner, settings = self._learner, self._learner.settings
-        if learner.design:
-            return list(needs_of(learner.design.variables))
-        features, excluded, categorical = (
-            {*map(fold_name, names)}
-            for names in (settings.columns.features, settings.columns.exclude, settings.columns.categorical)
-        )
-        known = {fold_name(str(settings.columns.target)), "", *map(fold_name, learner.kinds), *excluded}
-        new = [
-            i
-            for i, name in enumerate(self._names)
-            if fold_name(name) not in known and fold_name(name) in (features or [fold_name(name)])
-        ]
-        for i, cells in self._parse(slab, dict.fromkeys(new, False)).columns.items() if new else ():
+        if design := self._learner.design:
+            return list(needs_of(design.variables))
+        kinds, roles = self._learner.kinds, self._roles
+        known = {"", *map(fold_name, [str(roles.target), *kinds, *roles.exclude])}
+        wanted = set(map(fold_name, roles.features or self._names)) - known
+        new = {i: False for i, name in enumerate(self._names) if fold_name(name) in wanted}
+        for i, cells in self._parse(slab, new).columns.items() if new else ():
             if numbers.present(cells).count():
-                name = self._names[i]
-                learner.kinds[name] = (
-                    "text" if fold_name(name) in categorical else self._kind(name, cells, bool(features))
-                )
-        return [
-            (str(settings.columns.target), "number"),
-            *((name, kind) for name, kind in learner.kinds.items() if kind),
-        ]
+                kinds[self._names[i]] = self._kind(self._names[i], cells)
+        return [(str(roles.target), "number"), *((name, kind) for name, kind in kinds.items() if kind)]
 
-    def _kind(self, name: str, cells: pl.Series, named: bool) -> Kind | None:
+    def _kind(self, name: str, cells: pl.Series) -> Kind | None:
         """A stream has no last row, so its first values must decide. Where they are not plain, a note says how."""
+        if fold_name(name) in map(fold_name, self._roles.categorical):
+            return "text"
         evidence = evidence_of(cells, self._reading)
         column = column_type(name, evidence, complete=False)
-        if column.type == "time" or ((column.unsuitable or column.doubt) and not named):
+        if column.type == "time" or ((column.unsuitable or column.doubt) and not self._roles.features):
             progress.note(f"Left out {quoted(name)}: {column.unsuitable or column.doubt}.")
             return None
         if evidence.padded and (column.type == "text" or evidence.values == evidence.padded.total()):
