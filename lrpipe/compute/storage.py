@@ -9,7 +9,8 @@ import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any
+from dataclasses import dataclass
+from typing import IO, Any, cast
 
 from lrpipe.errors import InputError, require
 
@@ -18,14 +19,118 @@ Bytes = bytes | memoryview
 FLUSH_SECONDS = 0.1
 
 
+@dataclass(frozen=True)
+class Local:
+    """A file or folder on this machine."""
+
+    path: str
+
+    def open(self, mode: str) -> IO[bytes]:
+        return open(self.path, mode)
+
+    def read(self, start: int, stop: int | None) -> bytes:
+        with self.open("rb") as file:
+            file.seek(start)
+            return file.read(-1 if stop is None else stop - start)
+
+    def write(self, parts: Sequence[Bytes], to_keep: bool) -> None:
+        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        with self.open("wb") as file:
+            file.writelines(parts)
+            if to_keep and hasattr(os, "posix_fadvise"):  # starts the write-back, so that `flush` has less to wait for
+                file.flush()
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    @contextlib.contextmanager
+    def replacing(self, large: bool) -> Iterator[IO[bytes]]:
+        if os.path.isdir(self.path):
+            raise InputError(f"{shown(self.path)} is a folder. Name a file to write.")
+        if self.exists() and not os.path.isfile(self.path):  # a device or a pipe must stay what it is
+            with self.open("wb") as stream:
+                yield stream
+            return
+        draft = sibling(self.path, "tmp")
+        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        try:
+            with open(draft, "wb") as file, flushing(draft) if large else contextlib.nullcontext():
+                yield file
+            _sync(draft)
+            os.replace(draft, self.path)
+            _sync(os.path.dirname(self.path))
+        finally:
+            remove(draft)
+
+    def make_private(self) -> None:
+        os.makedirs(self.path, mode=0o700)
+
+    def exists(self) -> bool:
+        return os.path.exists(self.path)
+
+    def children(self) -> list[str]:
+        return os.listdir(self.path)
+
+    def remove(self) -> None:
+        (shutil.rmtree if os.path.isdir(self.path) else os.unlink)(self.path)
+
+
+@dataclass(frozen=True)
+class Remote:
+    """An object or a prefix in an fsspec file system. What is written there is durable at once."""
+
+    fs: Any
+    path: str
+
+    def open(self, mode: str) -> IO[bytes]:
+        return cast(IO[bytes], self.fs.open(self.path, mode, cache_type="none"))
+
+    def read(self, start: int, stop: int | None) -> bytes:
+        return bytes(self.fs.cat_file(self.path, start=start or None, end=stop))
+
+    def write(self, parts: Sequence[Bytes], to_keep: bool) -> None:
+        self.fs.pipe_file(self.path, b"".join(parts))
+
+    @contextlib.contextmanager
+    def replacing(self, large: bool) -> Iterator[IO[bytes]]:
+        upload = self.fs.open(self.path, "wb", autocommit=False)
+        try:
+            with upload:
+                yield upload
+            upload.commit()
+        except BaseException:
+            with contextlib.suppress(Exception):  # the store may be what failed
+                upload.discard()
+            raise
+
+    def make_private(self) -> None:
+        self.fs.pipe_file(f"{self.path}/.folder", b"")
+
+    def exists(self) -> bool:
+        return bool(self.fs.exists(self.path))
+
+    def children(self) -> list[str]:
+        return [entry.rstrip("/").rsplit("/", 1)[-1] for entry in self.fs.ls(self.path, detail=False)]
+
+    def remove(self) -> None:
+        self.fs.rm(self.path, recursive=True)
+
+
+def _at(url: str) -> Local | Remote:
+    return Local(url) if is_local(url) else Remote(*filesystem(url))
+
+
+def is_local(url: str) -> bool:
+    """Whether the operating system can map, lock, flush and `stat` it."""
+    return "://" not in url
+
+
 def is_remote(url: str) -> bool:
-    return "://" in url
+    return not is_local(url)
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
     """A path that means the same from any folder. A URL that holds a secret is refused."""
     url = os.fspath(path).removeprefix("file://")
-    if not is_remote(url):
+    if is_local(url):
         return os.path.abspath(os.path.expanduser(url))
     if re.search(r"://[^/]*:.*@|\?.*=", url):
         raise InputError(
@@ -49,40 +154,26 @@ def filesystem(url: str) -> tuple[Any, str]:
         retries = {"max_attempts": 4, "mode": "standard"}
         options = {"use_listings_cache": False, "config_kwargs": {"retries": retries}}
     try:
-        fs, path = fsspec.url_to_fs(url, **options)
+        return cast(tuple[Any, str], fsspec.url_to_fs(url, **options))
     except (ImportError, ValueError) as error:
         raise InputError(f"Cannot open {url}: {error}.") from None
-    return fs, path
 
 
 def open_reader(url: str) -> IO[bytes]:
-    if not is_remote(url):
-        return open(url, "rb")
-    fs, path = filesystem(url)
-    reader: IO[bytes] = fs.open(path, "rb", cache_type="none")
-    return reader
+    return _at(url).open("rb")
 
 
 def open_writer(url: str) -> IO[bytes]:
-    if not is_remote(url):
-        return open(url, "wb")
-    fs, path = filesystem(url)
-    writer: IO[bytes] = fs.open(path, "wb")
-    return writer
+    return _at(url).open("wb")
 
 
 def read(url: str, start: int = 0, stop: int | None = None) -> bytes:
-    if is_remote(url):
-        fs, path = filesystem(url)
-        return bytes(fs.cat_file(path, start=start or None, end=stop))
-    with open(url, "rb") as file:
-        file.seek(start)
-        return file.read(-1 if stop is None else stop - start)
+    return _at(url).read(start, stop)
 
 
 def view(url: str) -> Bytes:
     """The content of one of our own immutable files, mapped where possible."""
-    if is_remote(url) or not os.path.getsize(url):
+    if not (is_local(url) and os.path.getsize(url)):
         return read(url)
     with open(url, "rb") as file:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
@@ -90,34 +181,20 @@ def view(url: str) -> Bytes:
 
 def write(url: str, parts: Sequence[Bytes], to_keep: bool = False) -> None:
     """Write a file that nothing refers to yet. `flush` makes it durable."""
-    if is_remote(url):
-        fs, path = filesystem(url)
-        fs.pipe_file(path, b"".join(parts))
-        return
-    os.makedirs(os.path.dirname(url), exist_ok=True)
-    with open(url, "wb") as file:
-        file.writelines(parts)
-        if to_keep and hasattr(os, "posix_fadvise"):  # starts the write-back now, so that `flush` has less to wait for
-            file.flush()
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    _at(url).write(parts, to_keep)
 
 
 def make_private(url: str) -> None:
     """Make a folder that only this user can read."""
-    if is_remote(url):
-        write(f"{url}/.folder", [b""])
-    else:
-        os.makedirs(url, mode=0o700)
+    _at(url).make_private()
 
 
 def flush(path: str, deep: bool = True) -> None:
     """Bring a local file or folder to disk, and if `deep` all that is in it."""
-    if is_remote(path) or not os.path.exists(path):
-        return
-    if deep and os.path.isdir(path):
-        for name in os.listdir(path):
+    if is_local(path) and os.path.exists(path):
+        for name in os.listdir(path) if deep and os.path.isdir(path) else ():
             flush(f"{path}/{name}")
-    _sync(path)
+        _sync(path)
 
 
 @contextlib.contextmanager
@@ -127,7 +204,7 @@ def flushing(path: str) -> Iterator[None]:
 
     def keep_up() -> None:
         seen: set[str] = set()
-        while not is_remote(path) and not done.wait(FLUSH_SECONDS):
+        while is_local(path) and not done.wait(FLUSH_SECONDS):
             new = {f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names} - seen
             for file in [path] if os.path.isfile(path) else new:
                 _sync(file)
@@ -156,37 +233,9 @@ def sibling(url: str, suffix: str) -> str:
     return f"{folder}/.{name}.{secrets.token_hex(4)}.{suffix}"
 
 
-@contextlib.contextmanager
-def replacing(url: str, large: bool = False) -> Iterator[IO[bytes]]:
+def replacing(url: str, large: bool = False) -> contextlib.AbstractContextManager[IO[bytes]]:
     """A file that takes the place of `url` whole and durably, or not at all."""
-    if is_remote(url):
-        fs, path = filesystem(url)
-        upload = fs.open(path, "wb", autocommit=False)
-        try:
-            with upload:
-                yield upload
-            upload.commit()
-        except BaseException:
-            with contextlib.suppress(Exception):  # the store may be what failed
-                upload.discard()
-            raise
-        return
-    if os.path.isdir(url):
-        raise InputError(f"{shown(url)} is a folder. Name a file to write.")
-    if os.path.exists(url) and not os.path.isfile(url):  # a device or a pipe must stay what it is
-        with open(url, "wb") as stream:
-            yield stream
-        return
-    draft = sibling(url, "tmp")
-    os.makedirs(os.path.dirname(url), exist_ok=True)
-    try:
-        with open(draft, "wb") as file, flushing(draft) if large else contextlib.nullcontext():
-            yield file
-        _sync(draft)
-        os.replace(draft, url)
-        _sync(os.path.dirname(url))
-    finally:
-        remove(draft)
+    return _at(url).replacing(large)
 
 
 def replace(url: str, content: Bytes) -> None:
@@ -195,10 +244,7 @@ def replace(url: str, content: Bytes) -> None:
 
 
 def exists(url: str) -> bool:
-    if not is_remote(url):
-        return os.path.exists(url)
-    fs, path = filesystem(url)
-    return bool(fs.exists(path))
+    return _at(url).exists()
 
 
 def same(a: str, b: str) -> bool:
@@ -207,20 +253,11 @@ def same(a: str, b: str) -> bool:
 
 def children(url: str) -> list[str]:
     try:
-        if not is_remote(url):
-            return sorted(os.listdir(url))
-        fs, path = filesystem(url)
-        return sorted(entry.rstrip("/").rsplit("/", 1)[-1] for entry in fs.ls(path, detail=False))
+        return sorted(_at(url).children())
     except FileNotFoundError:
         return []
 
 
 def remove(url: str) -> None:
     with contextlib.suppress(FileNotFoundError):
-        if is_remote(url):
-            fs, path = filesystem(url)
-            fs.rm(path, recursive=True)
-        elif os.path.isdir(url):
-            shutil.rmtree(url)
-        else:
-            os.unlink(url)
+        _at(url).remove()
