@@ -3,11 +3,50 @@
 import difflib
 import errno
 import importlib.util
+import json
+import re
+import shlex
 from collections.abc import Iterable
+
+_CHOICE = r"(?:skip|error|impute|drop|auto|exact|batch|sgd|minibatch|cg|robust|classical|none|dmy|mdy|ymd)\b"
+_QUOTED = r'".*?"(?![^\s.,:;?)])'  # a file's text may hold quotes of its own
+_WORD = r"[\w@%+=:,./-]*[\w@%+=/-]"  # what a shell needs no quotes for, less the punctuation after it
+# A flag may be followed by its value, as in "pass --exclude id.", or by prose, as in "--exclude only narrows".
+_FLAG = re.compile(
+    rf"""(?<!\w){_QUOTED} | `.*?` | There\ are:\ .*?\.(?!\S)
+    | \blrpipe\ (?:run|retrain|fit|predict|evaluate|status|accept|forget|rollback|serve)\ .*?(?:\.(?!\S)|$)
+    | (?P<advice>(?:[Pp]ass|such\ as)\ )? (?<![^\s(]) --(?P<negated>no-)? (?P<name>[a-z][a-z0-9-]*+) (?![./]?\w)
+      (?: \ (?P<choices>{_CHOICE}(?:(?:,|\ or)\ {_CHOICE})*)
+        | [ =](?P<quoted>{_QUOTED})
+        | [ =](?P<word>(?:'[^']*'|"'")+ | (?<==){_WORD} | (?=[a-z]*[\d_/]|[a-z]*\.\w|[A-Z]){_WORD} | [.,]
+            | (?(advice)(?!instead\b){_WORD}(?=[.,]|$)|(?!))) )?""",
+    re.VERBOSE | re.MULTILINE,
+)
+
+
+def _as_keyword(found: re.Match[str]) -> str:
+    if not found["name"]:  # a file's text or a whole command
+        return found[0]
+    name = found["name"].replace("-", "_")
+    value = "False" if found["negated"] else found["quoted"]
+    if found["choices"]:
+        value = re.sub(_CHOICE, r'"\g<0>"', found["choices"])
+    elif word := found["word"]:
+        is_number = re.fullmatch(r"-?[\d.]*\d", word) and name not in ("na_values", "categorical", "exclude")
+        value = word if is_number else json.dumps("".join(shlex.split(word)), ensure_ascii=False)
+    return (found["advice"] or "") + (f"{name}={value}" if value else name)
 
 
 class LrpipeError(Exception):
-    """A failure with a known cause and remedy. The command line prints it without a traceback."""
+    """A failure with a known cause and remedy. It is written with flags, and `str` turns those into keywords."""
+
+    @property
+    def message(self) -> str:
+        """With its flags, as the command line prints it."""
+        return super().__str__()
+
+    def __str__(self) -> str:
+        return _FLAG.sub(_as_keyword, self.message)
 
 
 class InputError(LrpipeError, ValueError):
@@ -25,11 +64,8 @@ class StorageError(LrpipeError):
 def is_transient(error: BaseException) -> bool:
     """Whether trying again could cure it: a lost connection or a lost race, but not a full disk or bad input."""
     if isinstance(error, OSError):
-        return isinstance(error, ConnectionError | TimeoutError) or error.errno in (
-            errno.EIO,
-            errno.EBUSY,
-            errno.ESTALE,
-        )
+        passing = (errno.EIO, errno.EBUSY, errno.ESTALE)
+        return isinstance(error, ConnectionError | TimeoutError) or error.errno in passing
     kinds = {kind.__name__ for kind in type(error).__mro__}
     return bool(kinds & {"StorageError", "ConnectionError", "HTTPClientError", "ClientPayloadError", "FSTimeoutError"})
 
@@ -67,6 +103,5 @@ def suggestion(name: str, known: Iterable[str], limit: int = 12) -> str:
 
 def require(module: str, extra: str, purpose: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise InputError(
-            f'{purpose} needs the {extra} extra. In lrpipe\'s source folder, run: pip install ".[{extra}]"'
-        )
+        remedy = f'In lrpipe\'s source folder, run: pip install ".[{extra}]"'
+        raise InputError(f"{purpose} needs the {extra} extra. {remedy}")

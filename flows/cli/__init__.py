@@ -28,7 +28,6 @@ class Ordered(click.Group):
 @click.version_option(__version__, message="lrpipe %(version)s")
 def cli() -> None:
     """Linear regression on tables too big for memory, as a pipeline that retrains itself."""
-    start_display()
 
 
 class Terminated(KeyboardInterrupt):
@@ -53,15 +52,13 @@ def _run() -> int:
     except click.Abort as error:
         return 128 + (signal.SIGTERM if isinstance(error.__cause__, Terminated) else signal.SIGINT)
     except LrpipeError as error:
-        return _fail(str(error), 2 if isinstance(error, InputError) else 1)
+        return _fail(error.message, 2 if isinstance(error, InputError) else 1)
     except Exception as error:
         if not isinstance(error, OSError) and not is_transient(error) and type(error).__name__ != "NoCredentialsError":
             raise
         wrong_path = isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError | NotADirectoryError)
-        return _fail(
-            f"{str(error).rstrip('.')}. Nothing stored was lost; put that right and run it again.",
-            2 if wrong_path else 1,
-        )
+        message = f"{str(error).rstrip('.')}. Nothing stored was lost; put that right and run it again."
+        return _fail(message, 2 if wrong_path else 1)
 
 
 def main() -> None:
@@ -69,6 +66,7 @@ def main() -> None:
     gc.set_threshold(200_000, 50, 100)  # imports make many objects and little garbage
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each task is one thread; a pool would only slow the start
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    start_display()
     status = _run()
     sys.stdout.flush()
     sys.stderr.flush()
