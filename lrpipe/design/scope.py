@@ -20,7 +20,8 @@ class UnknownColumn(InputError):
         self.name = name
         self.known = known
 
-    def __str__(self) -> str:
+    @property
+    def message(self) -> str:
         return f"{self.problem} {suggestion(self.name, self.known)}"
 
 
