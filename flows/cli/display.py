@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from typing import Any
+from contextlib import AbstractContextManager
 
 from lrpipe.compute import progress
 from lrpipe.errors import printable
@@ -14,39 +14,28 @@ class Notes(logging.Handler):
         print(printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
-class Bars:
-    def __init__(self) -> None:
-        self._live: Any = None
-
-    def show(self, activity: progress.Activity | None) -> None:
-        from rich.console import Console
-        from rich.live import Live
-
-        if self._live:
-            self._live.stop()
-            self._live = None
-        if activity:
-            self._live = Live(console=Console(stderr=True), transient=True, get_renderable=lambda: _line(activity))
-            self._live.start()
-
-
-def _line(activity: progress.Activity) -> Any:
+def _bar(activity: progress.Activity) -> AbstractContextManager[object]:
+    from rich.console import Console
+    from rich.live import Live
     from rich.progress_bar import ProgressBar
     from rich.table import Table
     from rich.text import Text
 
-    elapsed, done = time.monotonic() - activity.started, activity.done
-    total = activity.total if done and activity.total and done <= activity.total else None
-    facts = [f"{done:,} rows", f"{done / max(elapsed, 1e-3):,.0f} rows/s"] if done else [f"{elapsed:.0f} s"]
-    if total:
-        facts.append(f"{elapsed * (total - done) / done:.0f} s left")
-    row = Table.grid(padding=(0, 1))
-    row.add_row(
-        Text(activity.label),
-        ProgressBar(total, done, width=20),
-        Text("  ".join([*facts, activity.detail]), no_wrap=True),
-    )
-    return row
+    started = time.monotonic()
+
+    def line() -> Table:
+        elapsed = time.monotonic() - started
+        done = activity.done
+        total = activity.total if 0 < done <= (activity.total or 0) else None
+        facts = [f"{done:,} rows", f"{done / max(elapsed, 1e-3):,.0f} rows/s"] if done else [f"{elapsed:.0f} s"]
+        if total:
+            facts.append(f"{elapsed * (total - done) / done:.0f} s left")
+        text = Text("  ".join([*facts, activity.detail]), no_wrap=True)
+        row = Table.grid(padding=(0, 1))
+        row.add_row(Text(activity.label), ProgressBar(total, done, width=20), text)
+        return row
+
+    return Live(console=Console(stderr=True), transient=True, get_renderable=line)
 
 
 def start_display() -> None:
@@ -54,4 +43,4 @@ def start_display() -> None:
     progress.log.setLevel(logging.INFO)
     progress.log.propagate = False
     if sys.stderr.isatty():
-        progress.listeners.append(Bars())
+        progress.listeners.append(_bar)

@@ -5,14 +5,14 @@ import sys
 from typing import Any
 
 import click
-import msgspec
+from msgspec import json, to_builtins
 
 import lrpipe
 from lrpipe.compute import progress, storage
 from lrpipe.errors import counted, printable
 from lrpipe.options.groups import READING, RUN_ONLY
 
-from .options import TRAINING, as_json, config, example, print_json, settings_options
+from .options import TRAINING, as_json, config, example, settings_options
 
 model_argument = click.argument("model")
 data_argument = click.argument("data", nargs=-1, required=True)
@@ -34,13 +34,10 @@ def fit(data: tuple[str, ...], out: str | None, as_json: bool, **options: Any) -
     from lrpipe.report.terminal import model_summary
 
     model = lrpipe.fit(data, out=out, **options)
-    if as_json:
-        print_json(model.to_dict())
-        return
     step = "Next: add --out model.json to keep the model, or use `lrpipe run` to test it on held-out rows."
     if out:
         step = f"Next: lrpipe predict {shlex.quote(out)} NEW.csv --out predictions.csv"
-    click.echo(model_summary(model.fitted, after=["", printable(step)]))
+    click.echo(json.encode(model.to_dict()) if as_json else model_summary(model.fitted, after=["", printable(step)]))
 
 
 @click.command(epilog=example("lrpipe predict ws new.csv --keep trip_id --interval 0.95 --out tips.csv"))
@@ -58,10 +55,8 @@ def predict(model: str, data: tuple[str, ...], out: str, keep: str, as_json: boo
     """
     kept = [name.strip() for name in keep.split(",") if name.strip()]
     counts = lrpipe.load(model).predict_to(data, out, kept, **options)
-    if as_json:
-        print_json(counts)
-    else:
-        click.echo(f"Wrote {counted(counts['rows'], 'prediction')} to {printable(out)}.")
+    text = f"Wrote {counted(counts['rows'], 'prediction')} to {printable(out)}."
+    click.echo(json.encode(counts) if as_json else text)
 
 
 @click.command(epilog=example("lrpipe evaluate ws trips-2024-01.parquet"))
@@ -74,16 +69,14 @@ def evaluate(model: str, data: tuple[str, ...], as_json: bool, **options: Any) -
     from lrpipe.report.facts import number
 
     loaded = lrpipe.load(model)
-    scores, design = loaded.evaluate(data, **options), loaded.fitted.design
-    if as_json:
-        print_json(
-            msgspec.to_builtins(scores) | {"target": design.target.name, "where": design.where and design.where.name}
-        )
-    else:
-        click.echo(
-            f"{counted(scores.rows, 'row')}: RMSE {number(scores.rmse)}, MAE {number(scores.mae)}, "
-            f"R² {number(scores.r2)}. Predicting the training mean gives RMSE {number(scores.baseline_rmse)}."
-        )
+    scores = loaded.evaluate(data, **options)
+    design = loaded.fitted.design
+    scope = {"target": design.target.name, "where": design.where and design.where.name}
+    text = (
+        f"{counted(scores.rows, 'row')}: RMSE {number(scores.rmse)}, MAE {number(scores.mae)}, "
+        f"R² {number(scores.r2)}. Predicting the training mean gives RMSE {number(scores.baseline_rmse)}."
+    )
+    click.echo(json.encode(to_builtins(scores) | scope) if as_json else text)
 
 
 @click.command(epilog=example("lrpipe summary ws"))
@@ -92,10 +85,7 @@ def evaluate(model: str, data: tuple[str, ...], as_json: bool, **options: Any) -
 def summary(model: str, as_json: bool) -> None:
     """Show a model's whole coefficient table."""
     loaded = lrpipe.load(model)
-    if as_json:
-        print_json(loaded.to_dict())
-    else:
-        click.echo(loaded.summary())
+    click.echo(json.encode(loaded.to_dict()) if as_json else loaded.summary())
 
 
 @click.command(epilog=example("lrpipe export ws --to sql > model.sql"))

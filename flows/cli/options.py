@@ -8,13 +8,10 @@ from typing import Any, Literal, TypeVar
 import click
 import msgspec
 
-from lrpipe.options.groups import DEFAULTS, GROUP_OF, GROUPS, flag
+from lrpipe.options.groups import DEFAULTS, GROUP_OF, HINTS, flag
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_HINTS = {
-    name: hint for group in GROUPS.values() for name, hint in typing.get_type_hints(group, include_extras=True).items()
-}
 TRAINING = tuple(GROUP_OF)
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -28,11 +25,11 @@ def _limit_threads(context: click.Context, option: click.Parameter, value: str |
 
 
 def _option(name: str) -> Callable[[F], F]:
-    kind, *metas = typing.get_args(_HINTS[name])
-    meta, default = metas[-1], DEFAULTS[name]
+    kind, *metas = typing.get_args(HINTS[name])
+    meta = metas[-1]
     if kind is bool:
         return click.option(flag(name), name, is_flag=True, flag_value=False, default=None, help=meta.description)
-    text = meta.description + (f" Default: {default}." if default not in (None, ()) else "")
+    text = meta.description + (f" Default: {DEFAULTS[name]}." if DEFAULTS[name] not in (None, ()) else "")
     extra: dict[str, Any] = {"metavar": meta.title}
     if not meta.title:
         literal = kind if typing.get_origin(kind) is Literal else typing.get_args(kind)[0]
@@ -40,10 +37,7 @@ def _option(name: str) -> Callable[[F], F]:
     if name == "derive":
         extra |= {"multiple": True, "callback": lambda context, option, values: values or None}
     elif meta.title in ("A,B", "N,M"):
-        extra |= {
-            "multiple": True,
-            "callback": lambda context, option, values: ",".join(values) if values else None,
-        }
+        extra |= {"multiple": True, "callback": lambda context, option, values: ",".join(values) if values else None}
     elif name == "threads":
         extra["callback"] = _limit_threads
     return click.option(flag(name), name, help=text, **extra)

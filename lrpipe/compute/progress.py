@@ -4,10 +4,10 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any
 
 log = logging.getLogger("lrpipe")
 
@@ -20,21 +20,25 @@ class Activity:
     total: int | None
     done: int = 0
     detail: str = ""
-    started: float = field(default_factory=time.monotonic)
-
-
-class Listener(Protocol):
-    def show(self, activity: Activity | None) -> None: ...
 
 
 class Cancelled(Exception):
     """Ends a thread's share of a graph that has already failed elsewhere."""
 
 
-listeners: list[Listener] = []
+listeners: list[Callable[[Activity], contextlib.AbstractContextManager[object]]] = []  # entered while one lasts
 _current: ContextVar[Activity | None] = ContextVar("activity", default=None)
 _failed: ContextVar[threading.Event | None] = ContextVar("failed", default=None)
 _noted: ContextVar[set[str] | None] = ContextVar("noted", default=None)
+
+
+@contextlib.contextmanager
+def _set(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 @contextlib.contextmanager
@@ -44,15 +48,10 @@ def activity(label: str, total: int | None) -> Iterator[Activity]:
         yield outer
         return
     current = Activity(label, total)
-    token = _current.set(current)
-    for listener in listeners:
-        listener.show(current)
-    try:
-        yield current
-    finally:
-        _current.reset(token)
+    with _set(_current, current), contextlib.ExitStack() as shown:
         for listener in listeners:
-            listener.show(None)
+            shown.enter_context(listener(current))
+        yield current
 
 
 def advance(rows: int) -> None:
@@ -66,22 +65,17 @@ def advance(rows: int) -> None:
 @contextlib.contextmanager
 def cancelling() -> Iterator[None]:
     """If the block fails, threads that it started stop at their next `advance`."""
-    token = _failed.set(failed := threading.Event())
+    failed = threading.Event()
     try:
-        yield
+        with _set(_failed, failed):
+            yield
     finally:
         failed.set()
-        _failed.reset(token)
 
 
-@contextlib.contextmanager
-def notes_once() -> Iterator[None]:
+def notes_once() -> contextlib.AbstractContextManager[None]:
     """Within the block no note is repeated, however often the rows are read."""
-    token = _noted.set(set())
-    try:
-        yield
-    finally:
-        _noted.reset(token)
+    return _set(_noted, set())
 
 
 def note(message: str) -> None:

@@ -1,12 +1,13 @@
 """The options, in groups. The command line, config files, flows and Python keywords all read these declarations."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
 import msgspec
 from msgspec import Meta
 
 Names = tuple[str, ...]
+SolverName = Literal["auto", "exact", "batch", "sgd", "minibatch", "cg"]
 Count = Annotated[int, Meta(ge=1)]
 Positive = Annotated[float, Meta(gt=0, le=1e300)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e300)]
@@ -55,10 +56,7 @@ class Columns(msgspec.Struct, frozen=True, kw_only=True):
 class Solving(msgspec.Struct, frozen=True, kw_only=True):
     """How the coefficients and their errors are found."""
 
-    solver: Annotated[
-        Literal["auto", "exact", "batch", "sgd", "minibatch", "cg"],
-        _help("", "auto is exact while that fits --memory, else cg."),
-    ] = "auto"
+    solver: Annotated[SolverName, _help("", "auto is exact while that fits --memory, else cg.")] = "auto"
     epochs: Annotated[Count | None, _help("N", "Passes over the rows. Default: until converged.")] = None
     batch_size: Annotated[Count | None, _help("B", "Rows per minibatch update. Default: 10.")] = None
     learning_rate: Annotated[Positive | None, _help("A", "A constant rate, with the textbook update.")] = None
@@ -143,6 +141,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 GROUPS: dict[str, Any] = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 GROUP_OF = {name: group for group, kind in GROUPS.items() for name in kind.__struct_fields__}
+HINTS = {name: hint for kind in GROUPS.values() for name, hint in get_type_hints(kind, include_extras=True).items()}
 DEFAULTS = Settings()
 READING: Names = Reading.__struct_fields__
 RESOURCES: Names = Resources.__struct_fields__

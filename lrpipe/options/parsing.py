@@ -11,7 +11,7 @@ import msgspec
 from lrpipe.compute import storage
 from lrpipe.errors import InputError, quoted, suggestion
 from lrpipe.options.conflicts import refuse_conflicts
-from lrpipe.options.groups import GROUP_OF, GROUPS, Settings, flag
+from lrpipe.options.groups import GROUP_OF, HINTS, Settings, flag
 
 _COMMA_LISTS = ("names", "na_values", "skip_lines", "features", "exclude", "categorical", "decay")
 _PATTERNS = {
@@ -30,10 +30,11 @@ _NUMBERS_OR_AUTO = {"alpha": float, "max_rows": int}
 
 
 def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT])(I?)B?", text.strip().upper())
-    if not match:
+    from dask.utils import parse_bytes
+
+    if not re.fullmatch(r"\d+(\.\d+)? ?[KMGT]I?B?", text.strip().upper()):  # Dask would take a bare number for bytes
         raise InputError(f"--memory {quoted(text)} is not a size. Write it like 768MB or 4GB.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("KMGT".index(match[2]) + 1))
+    return parse_bytes(text.strip())
 
 
 def given_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,16 +63,18 @@ def make_settings(options: Mapping[str, Any]) -> Settings:
     for name in given.keys() - GROUP_OF.keys():
         raise InputError(f"There is no option {quoted(name)}. {suggestion(name, GROUP_OF)}")
     settings = Settings.of({name: _converted(name, value) for name, value in given.items()})
-    parse_size(settings.resources.memory)
+    if "memory" in given:
+        parse_size(settings.resources.memory)
     refuse_conflicts(settings)
     return settings
 
 
 def _converted(name: str, value: Any) -> Any:
     try:
-        return getattr(msgspec.convert({name: _tidy(name, value)}, GROUPS[GROUP_OF[name]], strict=False), name)
+        return msgspec.convert(_tidy(name, value), HINTS[name], strict=False)
     except ValueError:
-        raise InputError(f"{flag(name)} cannot be {quoted(value)}. It takes {_accepted(name)}.") from None
+        accepted = _ACCEPTED.get(name) or _in_words(msgspec.inspect.type_info(HINTS[name]))
+        raise InputError(f"{flag(name)} cannot be {quoted(value)}. It takes {accepted}.") from None
 
 
 def _tidy(name: str, value: Any) -> Any:
@@ -87,20 +90,12 @@ def _tidy(name: str, value: Any) -> Any:
         return _NUMBERS_OR_AUTO[name](value)
     if name in ("target", "weights", "cluster", "split_by") and isinstance(value, int):
         return str(value)
-    if name == "delimiter":
-        value = "\t" if value in ("tab", "\\t") else value
+    if name == "delimiter" and value in ("tab", "\\t"):
+        return "\t"
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if name in _PATTERNS and not re.fullmatch(_PATTERNS[name], str(value)):
         raise ValueError
     return value
-
-
-def _accepted(name: str) -> str:
-    """What an option takes, in words."""
-    if name in _ACCEPTED:
-        return _ACCEPTED[name]
-    [field] = [field for field in msgspec.inspect.type_info(GROUPS[GROUP_OF[name]]).fields if field.name == name]  # type: ignore[attr-defined]
-    return _in_words(field.type)
 
 
 def _in_words(kind: msgspec.inspect.Type) -> str:

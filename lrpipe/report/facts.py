@@ -38,15 +38,18 @@ def coefficient_rows(model: Fitted, most: int | None = None, level: float = 0.95
     names, estimates = list(model.coefficients), np.array(list(model.coefficients.values()))
     spreads = np.array(model.predictor.spread)[model.columns]
     sizes = np.where(np.array(model.columns) == 0, np.inf, np.abs(model.centred_coefficients()) * spreads)
-    chosen, aliased, rows = np.sort(np.argsort(-sizes, kind="stable")[:most]), set(model.aliased), []
-    for j in chosen:
-        estimate, error = float(estimates[j]), model.inference.std_errors[j] if model.inference else None
+    aliased = set(model.aliased)
+    rows = []
+    for j in np.sort(np.argsort(-sizes, kind="stable")[:most]):
+        estimate = float(estimates[j])
+        error = model.inference.std_errors[j] if model.inference else None
         tests: tuple[float, ...] = ()
         if model.inference and error is not None:
             from scipy.special import stdtr, stdtrit
 
             df = model.inference.df_tests
-            t, half = estimate / error if error else math.nan, float(stdtrit(df, (1 + level) / 2) * error)
+            t = estimate / error if error else math.nan
+            half = float(stdtrit(df, (1 + level) / 2) * error)
             tests = (error, t, float(2 * stdtr(df, -abs(t))), estimate - half, estimate + half)
         rows.append(Row(names[j], estimate, names[j] in aliased, *tests))
     return rows
@@ -71,9 +74,8 @@ def headline(model: Fitted) -> str:
         how += f", {penalty} with alpha {number(model.alpha)}"
         if model.settings.penalty.alpha == "auto":
             how += " by cross-validation"
-    return (
-        f"{model.design.target.name}: {counted(model.rows, 'row')}, {counted(len(model.coefficients), 'term')}, {how}"
-    )
+    size = f"{counted(model.rows, 'row')}, {counted(len(model.coefficients), 'term')}"
+    return f"{model.design.target.name}: {size}, {how}"
 
 
 def fit_statistics(model: Fitted) -> Iterator[str]:
@@ -103,15 +105,14 @@ def fit_statistics(model: Fitted) -> Iterator[str]:
 
 def _notation(model: Fitted) -> Iterator[str]:
     """What was concluded from the data, where another reading is conceivable."""
-    design, notation = model.design, model.design.notation
+    notation = model.design.notation
     if notation.decimal.usual == "," and not model.settings.reading.decimal:
         yield "decimal commas"
-    if notation.date_order.usual and any(kind in ("time", "clock") for _, kind in needs_of(design.variables)):
+    if notation.date_order.usual and any(kind in ("time", "clock") for _, kind in needs_of(model.design.variables)):
         yield f"dates as {model.settings.reading.date_order or notation.date_order.usual}"
-    if notation.zone and design.reads_clock:
-        yield f"times on the clock of {notation.zone}" + (
-            "" if model.settings.columns.timezone else " (--timezone sets another)"
-        )
+    if notation.zone and model.design.reads_clock:
+        hint = "" if model.settings.columns.timezone else " (--timezone sets another)"
+        yield f"times on the clock of {notation.zone}{hint}"
 
 
 def data_notes(model: Fitted, whole: bool = False) -> Iterator[str]:
@@ -128,19 +129,20 @@ def data_notes(model: Fitted, whole: bool = False) -> Iterator[str]:
         imputed = ", imputed" if model.design.missing == "impute" else ""
         yield f"Missing or undefined values{imputed}: {listed(counts, 4)}"
     if model.design.left_out:
-        yield "Left out unless named: " + listed(
-            (f"{name} ({why})" for name, why in model.design.left_out.items()), most
-        )
+        reasons = (f"{name} ({why})" for name, why in model.design.left_out.items())
+        yield f"Left out unless named: {listed(reasons, most)}"
     if model.aliased:
         yield f"Aliased, since earlier terms determine them: {listed(model.aliased, 6)}"
 
 
+def rmse_rises(model: Fitted) -> dict[str, float]:
+    """How much the RMSE would rise without each feature."""
+    return {name: math.sqrt(model.rmse**2 + loss) - model.rmse for name, loss in model.importance.items()}
+
+
 def importance(model: Fitted) -> Iterator[str]:
     if len(model.importance) > 1:
-        rises = (
-            f"{name} +{number(math.sqrt(model.rmse**2 + loss) - model.rmse, 3)}"
-            for name, loss in model.importance.items()
-        )
+        rises = (f"{name} +{number(rise, 3)}" for name, rise in rmse_rises(model).items())
         yield f"RMSE without each feature: {listed(rises, 3)}"
 
 
@@ -157,20 +159,12 @@ def convergence(model: Fitted) -> str:
         work += f" and {counted(descent.finishing_steps, 'step')} of conjugate gradient"
     if descent.converged:
         return f"Training converged in {work}{distance if excess and excess > 1e-12 else ''}."
-    settings = model.settings
+    solving = model.settings.solving
     finding = "has not converged" + (distance or ", as far as can be proved")
-    if settings.solving.epochs == descent.epochs:
-        remedy = (
-            "Raise --epochs, or leave out the rate."
-            if settings.solving.textbook
-            else "Raise --epochs, or leave it out."
-        )
+    if solving.epochs == descent.epochs:
+        remedy = "Raise --epochs, or leave out the rate." if solving.textbook else "Raise --epochs, or leave it out."
         return f"Training ran out of epochs after {descent.epochs:,} and {finding}. {remedy}"
-    remedy = (
-        "Give more --epochs, or leave out the rate."
-        if settings.solving.textbook
-        else "Add --alpha, or use --solver exact."
-    )
+    remedy = "Give more --epochs, or leave out the rate." if solving.textbook else "Add --alpha, or use --solver exact."
     return f"Training stopped after {work} and {finding}. {remedy}"
 
 
@@ -180,9 +174,8 @@ def quality(model: Fitted, record: Record | None) -> str:
         return f"No rows were held out. In training, RMSE is {number(model.rmse)} and R² {number(model.r2)}{scale}."
     test = record.test
     gain = 1 - test.rmse / test.baseline_rmse if test.baseline_rmse else 0.0
-    verdict = (
-        f"{abs(gain):.0%} {'better' if gain >= 0 else 'worse'} than predicting the mean ({number(test.baseline_rmse)})"
-    )
+    side = "better" if gain >= 0 else "worse"
+    verdict = f"{abs(gain):.0%} {side} than predicting the mean ({number(test.baseline_rmse)})"
     scores = f"RMSE {number(test.rmse)}, {verdict}; MAE {number(test.mae)}, R² {number(test.r2)}"
     return f"On {counted(test.rows, 'held-out row')}: {scores}{scale}."
 
@@ -198,8 +191,8 @@ def more_data(curve: Curve | None) -> str:
         return "There are too few rows to draw learning curves."
     if curve.verdict == "plateau":
         return f"More data would not help: the learning curves have met, after about {curve.enough_rows:,} rows."
-    gap = 1 - curve.train_cost[-1] / curve.cv_cost[-1]
-    return f"More data still helps (high variance): training cost is {gap:.0%} below cross-validation cost."
+    lead = 1 - curve.train_cost[-1] / curve.cv_cost[-1]
+    return f"More data still helps (high variance): training cost is {lead:.0%} below cross-validation cost."
 
 
 def option(value: object) -> str:
@@ -213,9 +206,8 @@ def changes(record: Record) -> Iterator[str]:
         first = "is the first, and " if record.version == 1 else ""
         yield f"It {first}has learned from {counted(len(record.drops), 'drop')}."
         return
-    steps = [
-        f"{verb} {listed(names, 3)}" for verb, names in (("added", record.added), ("removed", record.removed)) if names
-    ]
+    drops = {"added": record.added, "removed": record.removed}
+    steps = [f"{verb} {listed(names, 3)}" for verb, names in drops.items() if names]
     steps += [f"{name} {option(before)} → {option(now)}" for name, (before, now) in record.options.items()]
     yield f"Since version {record.previous}: {'; '.join(steps) or 'no other drops or options'}."
     if record.moved:

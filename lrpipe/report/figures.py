@@ -2,11 +2,11 @@
 
 import base64
 import io
+import threading
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import numpy as np
@@ -26,6 +26,7 @@ from lrpipe.model.record import Curve, DropPoint, Record
 
 BLUE, ORANGE, GREY = "#2563a8", "#d9731a", "#8a93a0"
 BARS = 12
+_drawing = threading.Lock()  # styles and warning filters are global: overlapping threads would restore each other's
 _STYLE: Any = {
     "svg.fonttype": "none",  # text stays text, in the reader's own fonts
     "svg.hashsalt": "lrpipe",
@@ -43,8 +44,7 @@ _STYLE: Any = {
 }
 
 
-@dataclass(frozen=True)
-class Picture:
+class Picture(NamedTuple):
     key: str
     title: str
     caption: str
@@ -52,7 +52,8 @@ class Picture:
 
 
 def _draw(key: str, title: str, caption: str, plot: Callable[[Axes], None], left: float = 0.15) -> Picture:
-    figure, out = Figure(figsize=(5.4, 3.5)), io.BytesIO()
+    figure = Figure(figsize=(5.4, 3.5))
+    out = io.BytesIO()
     axes = figure.add_axes((left, 0.15, 0.96 - left, 0.82))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(5))
@@ -66,11 +67,10 @@ def _short(text: str, width: int = 26) -> str:
     return text if len(text) <= width else f"{text[: width // 2 - 1]}…{text[-width // 2 :]}"
 
 
-def _log_axis(axes: Axes, which: str, engineering: bool = False) -> None:
-    getattr(axes, f"set_{which}scale")("log")
-    axis = getattr(axes, f"{which}axis")
-    axis.set_major_formatter(EngFormatter(sep="") if engineering else "{x:g}")
-    axis.set_minor_locator(NullLocator())
+def _logarithmic(axes: Axes, formatter: EngFormatter | str) -> None:
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter(formatter)
+    axes.xaxis.set_minor_locator(NullLocator())
 
 
 def _curves(curve: Curve, axes: Axes) -> None:
@@ -80,7 +80,7 @@ def _curves(curve: Curve, axes: Axes) -> None:
     axes.plot(curve.sizes, curve.train_cost, "o-", color=BLUE, markersize=4, label="Training")
     if curve.enough_rows:
         axes.axvline(curve.enough_rows, color=GREY, linestyle=":", label="Enough rows")
-    _log_axis(axes, "x", engineering=True)
+    _logarithmic(axes, EngFormatter(sep=""))
     if curve.sizes[-1] < 20 * curve.sizes[0]:
         axes.set_xticks(curve.sizes[::3])
     top = min(1.1 * max(*cost, *curve.train_cost), 3 * max(cost[-1], curve.train_cost[-1]))
@@ -110,9 +110,7 @@ def _span(values: Array) -> tuple[float, float]:
 def _density(x: Array, y: Array, labels: tuple[str, str], diagonal: bool, axes: Axes) -> None:
     spans = [_span(np.concatenate([x, y]))] * 2 if diagonal else [_span(x), _span(y)]
     bins = int(np.clip(np.sqrt(len(x)) / 1.5, 25, 80))
-    across, up = (np.floor((v - low) / (high - low) * bins) for v, (low, high) in zip((x, y), spans))
-    inside = (np.minimum(across, up) >= 0) & (np.maximum(across, up) < bins)
-    counts = np.bincount((up * bins + across)[inside].astype(int), minlength=bins**2).reshape(bins, bins)
+    counts = np.histogram2d(x, y, bins, spans)[0].T  # (up, across)
     shading = LogNorm(0.3, max(counts.max(), 2))
     extent = (*spans[0], *spans[1])
     axes.imshow(counts, "Blues", shading, aspect="auto", interpolation="none", origin="lower", extent=extent)
@@ -121,18 +119,19 @@ def _density(x: Array, y: Array, labels: tuple[str, str], diagonal: bool, axes: 
 
 
 def _effects(model: Fitted, axes: Axes) -> None:
-    basis, names, columns = model.linear.basis, list(model.coefficients), np.array(model.columns)
+    basis = model.linear.basis
+    names, columns = list(model.coefficients), np.array(model.columns)
     spreads = np.array(model.predictor.spread)[columns]
     effects = model.centred_coefficients() * spreads
     shown = [j for j in np.argsort(np.abs(effects))[-BARS:] if spreads[j]]
     halves = np.zeros(len(shown))
     if model.inference:
-        root, shares = model.covariance_root().copy(), np.array(model.predictor.mean)
-        for levels in (basis.levels(f) for f, scale in enumerate(basis.layout.multipliers) if scale < 0):
+        root = model.covariance_root().copy()
+        shares = np.array(model.predictor.mean)
+        for levels in (basis.levels(f) for f, multiplier in enumerate(basis.layout.multipliers) if multiplier < 0):
             root[levels] -= shares[levels] @ root[levels]
-        halves = (
-            stdtrit(model.inference.df_tests, 0.975) * np.linalg.norm(root[columns[shown]], axis=1) * spreads[shown]
-        )
+        errors = np.linalg.norm(root[columns[shown]], axis=1)
+        halves = stdtrit(model.inference.df_tests, 0.975) * errors * spreads[shown]
     axes.axvline(0, color=GREY, linewidth=0.8)
     axes.errorbar(effects[shown], range(len(shown)), xerr=halves, fmt="o", markersize=5)
     axes.set_yticks(range(len(shown)), [_short(names[j]) for j in shown], fontsize=8.5)
@@ -152,15 +151,14 @@ def _by_category(codes: Array, labels: Any, residuals: Array, axes: Axes) -> Non
 
 
 def _path(path: PenaltyPath, alpha: float, axes: Axes) -> None:
-    lines = [axes.plot(path.alphas, effects, linewidth=1.3)[0] for effects in list(path.effects.values())[:6]]
-    for effects in list(path.effects.values())[6:]:
-        axes.plot(path.alphas, effects, linewidth=0.8, color=GREY)
+    named, effects = list(path.effects)[:6], list(path.effects.values())
+    lines = [axes.plot(path.alphas, each, linewidth=1.3)[0] for each in effects[: len(named)]]
+    for each in effects[len(named) :]:
+        axes.plot(path.alphas, each, linewidth=0.8, color=GREY)
     axes.axvline(alpha, color="black", linestyle=":")
-    _log_axis(axes, "x")
+    _logarithmic(axes, "{x:g}")
     axes.set(xlabel="Alpha", ylabel="Standardised effect")
-    axes.legend(
-        lines, [_short(name, 16) for name in path.effects][: len(lines)], loc="upper center", fontsize=8, ncols=3
-    )
+    axes.legend(lines, [_short(name, 16) for name in named], loc="upper center", fontsize=8, ncols=3)
     low, high = axes.get_ylim()
     axes.set_ylim(low, high + 0.2 * (high - low))
 
@@ -185,9 +183,8 @@ def _pictures(model: Fitted, record: Record | None, sample: Block) -> Iterator[P
         yield _draw("curves", "Learning curves", caption, partial(_curves, record.curve))
     if model.descent and model.descent.monitor_at:
         by_row = model.solver in ("sgd", "minibatch")
-        caption = (
-            "Each row's cost before its update, averaged over recent rows." if by_row else "The cost at each step."
-        )
+        averaged = "Each row's cost before its update, averaged over recent rows."
+        caption = averaged if by_row else "The cost at each step."
         yield _draw("monitor", "Convergence", caption, partial(_monitor, model.descent, by_row))
     if any(model.predictor.spread[column] for column in model.columns):
         caption = "How far the prediction moves when a term rises by one standard deviation"
@@ -197,21 +194,13 @@ def _pictures(model: Fitted, record: Record | None, sample: Block) -> Iterator[P
         yield _draw("effects", "Largest effects", caption, partial(_effects, model), 0.38)
     if len(sample):
         actual, predicted = sample.target.astype(np.float64), model.linear.predict(sample)
-        residuals, name = actual - predicted, _short(model.design.target.name)
+        residuals = actual - predicted
+        name = _short(model.design.target.name)
         plot = partial(_density, actual, predicted, (f"Actual {name}", "Predicted"), True)
-        yield _draw(
-            "predicted",
-            "Predicted against actual",
-            f"{rows}; darker is denser. On the line, they agree.",
-            plot,
-        )
+        caption = f"{rows}; darker is denser. On the line, they agree."
+        yield _draw("predicted", "Predicted against actual", caption, plot)
         plot = partial(_density, predicted, residuals, (f"Predicted {name}", "Actual − predicted"), False)
-        yield _draw(
-            "residuals",
-            "Residuals",
-            "A bend suggests a missing term; a funnel, robust errors or a log.",
-            plot,
-        )
+        yield _draw("residuals", "Residuals", "A bend suggests a missing term; a funnel, robust errors or a log.", plot)
         if plain := [f for f, factor in enumerate(model.design.factors) if factor.multiplier is None]:
             f = max(plain, key=lambda f: model.importance.get(model.design.factors[f].name, 0))
             bars = partial(_by_category, sample.codes[:, f], sample.labels.lists[f], residuals)
@@ -221,10 +210,7 @@ def _pictures(model: Fitted, record: Record | None, sample: Block) -> Iterator[P
         caption = "How the leading terms shrink as the penalty grows. The dotted line is this model."
         yield _draw("path", "Penalty path", caption, partial(_path, model.path, model.alpha))
     if record and len(drops := record.drops) > 1:
-        errors = {
-            "This version": [d.rmse for d in drops],
-            "The model live on arrival": [d.arrival_rmse for d in drops],
-        }
+        errors = {"This version": [d.rmse for d in drops], "The model live on arrival": [d.arrival_rmse for d in drops]}
         caption = "The error on arrival, where there is one, shows how the model does on the future."
         yield _draw("drop-errors", "Error across drops", caption, partial(_across, drops, errors, "RMSE"))
         caption = "How far each drop's most unusual numeric column lies from its overall mean."
@@ -233,6 +219,6 @@ def _pictures(model: Fitted, record: Record | None, sample: Block) -> Iterator[P
 
 
 def pictures(model: Fitted, record: Record | None, sample: Block) -> list[Picture]:
-    with mpl.rc_context(_STYLE), warnings.catch_warnings():
+    with _drawing, mpl.rc_context(_STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # glyphs that matplotlib's font lacks are the browser's to draw
         return list(_pictures(model, record, sample))

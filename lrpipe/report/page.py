@@ -53,18 +53,14 @@ def render_report(model: Fitted, record: Record | None, sample: Block) -> str:
     answers["Did training converge?"] = [facts.convergence(model)]
     if record:
         answers["What changed?"] = list(facts.changes(record))
-    rises = {name: (model.rmse**2 + loss) ** 0.5 - model.rmse for name, loss in list(model.importance.items())[:LISTED]}
-    return (
-        _templates()
-        .get_template("report.html")
-        .render(
-            _model_values(model, TABLE_TERMS),
-            target=model.design.target.name,
-            record=record,
-            answers=answers,
-            checks=model.checks[:LISTED],
-            pictures=pictures(model, record, sample),
-            importance=rises,
-            settings={flag(name): value for name, value in model.settings.options().items()},
-        )
+    template = _templates().get_template("report.html")
+    return template.render(
+        _model_values(model, TABLE_TERMS),
+        target=model.design.target.name,
+        record=record,
+        answers=answers,
+        checks=model.checks[:LISTED],
+        pictures=pictures(model, record, sample),
+        importance=dict(list(facts.rmse_rises(model).items())[:LISTED]),
+        settings={flag(name): value for name, value in model.settings.options().items()},
     )

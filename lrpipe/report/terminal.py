@@ -19,27 +19,19 @@ LEAST_TERMS = 6
 
 
 def table(cells: Sequence[Sequence[str]], left: int = 1, clip: int | None = None) -> list[str]:
-    """Aligned columns: the first `left` to the left, the others to the right."""
+    """Aligned columns: the first `left` to the left, the others to the right. rich takes seconds for 10,000 rows."""
     safe = [[printable(cell) for cell in row] for row in cells]
     if clip:
         safe = [[c if len(c) <= clip else f"{c[: clip // 2]}…{c[1 - clip // 2 :]}" for c in row] for row in safe]
     widths = [max(map(len, column)) for column in zip(*safe)]
-    return [
-        "  ".join(
-            cell.ljust(width) if j < left else cell.rjust(width) for j, (cell, width) in enumerate(zip(row, widths))
-        ).rstrip()
-        for row in safe
-    ]
+    template = "  ".join(f"{{:{'<' if j < left else '>'}{width}}}" for j, width in enumerate(widths))
+    return [template.format(*row).rstrip() for row in safe]
 
 
 def _wrapped(lines: Iterable[str]) -> list[str]:
     width = max(60, shutil.get_terminal_size((110, 40)).columns)
-    options: dict[str, Any] = {
-        "subsequent_indent": "  ",
-        "break_long_words": False,
-        "break_on_hyphens": False,
-    }
-    return [part for line in lines for part in textwrap.wrap(printable(line), width, **options) or [""]]
+    wrapper = textwrap.TextWrapper(width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    return [part for line in lines for part in wrapper.wrap(printable(line)) or [""]]
 
 
 def model_summary(model: Fitted, before: Sequence[str] = (), after: Sequence[str] = (), whole: bool = False) -> str:
@@ -61,14 +53,14 @@ def model_summary(model: Fitted, before: Sequence[str] = (), after: Sequence[str
 
 
 def outcome_summary(outcome: "Outcome") -> str:
-    record, place = outcome.record, shlex.quote(printable(storage.shown(outcome.workspace)))
+    record = outcome.record
+    place = shlex.quote(printable(storage.shown(outcome.workspace)))
     quarantined = [f"Quarantined {name}: {reason}" for name, reason in list(outcome.quarantined.items())[:3]]
     if len(outcome.quarantined) > 3:
         quarantined.append(f"And {len(outcome.quarantined) - 3:,} more: see lrpipe status {place}")
     if outcome.status == "held":
-        step = (
-            f"Next: version {outcome.live} stays live. To use this one anyway: lrpipe rollback {place} {record.version}"
-        )
+        command = f"lrpipe rollback {place} {record.version}"
+        step = f"Next: version {outcome.live} stays live. To use this one anyway: {command}"
     elif outcome.quarantined:
         name = shlex.quote(printable(next(iter(outcome.quarantined))))
         step = f"Next: fix the file and retrain, or if it is right: lrpipe accept {place} {name}"
