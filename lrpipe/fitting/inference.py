@@ -139,8 +139,8 @@ def _unknown_errors(problem: Problem, unknown: Array) -> str:
     terms = listed((names[j] for j in np.flatnonzero(unknown)), 3)
     if problem.design.cluster:
         return (
-            f"No standard error for {terms}: each rests on single clusters of {problem.design.cluster.name}, which cannot "
-            "show its noise. To test these terms, pass --errors robust in place of --cluster."
+            f"No standard error for {terms}: each rests on single clusters of {problem.design.cluster.name}, "
+            "which cannot show its noise. To test these terms, pass --errors robust in place of --cluster."
         )
     return f"No robust standard error for {terms}: each rests on rows that are fitted exactly. Merge rare levels."
 

@@ -65,7 +65,7 @@ def test_defaults_converge_on_unscaled_features(solver, options):
 @pytest.mark.parametrize("solver", ["batch", "sgd", "minibatch"])
 def test_a_rate_far_too_high_diverges_and_publishes_nothing(solver):
     write(table(), "data/a.csv")
-    with pytest.raises(lrpipe.InputError, match="diverged.*Lower --learning-rate"):
+    with pytest.raises(lrpipe.InputError, match="diverged.*Lower learning_rate"):
         run(target="y", solver=solver, learning_rate=50)
     assert not os.path.exists("ws")
 
@@ -137,7 +137,7 @@ def test_a_wide_run_still_has_curves_and_scores():
     result = run(target="y", categorical="user,shop", alpha=1e-4, standardize=False)
     assert (result["model"]["solver"], result["learning_curve"]["verdict"]) == ("cg", "more-data-helps")
     assert result["test"]["rmse"] == pytest.approx(1.05, abs=0.05)
-    with pytest.raises(lrpipe.InputError, match=r"--solver exact needs --memory \d+MB"):
+    with pytest.raises(lrpipe.InputError, match=r'solver="exact" needs memory="\d+MB"'):
         run(solver="exact")
 
 

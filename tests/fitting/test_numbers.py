@@ -143,5 +143,5 @@ def test_threads_and_memory_never_change_a_bit(solver, small_chunks):
 
 
 def test_a_job_that_cannot_fit_is_refused_with_the_figure():
-    with pytest.raises(lrpipe.InputError, match=r"Pass --memory \d+MB"):
+    with pytest.raises(lrpipe.InputError, match=r'Pass memory="\d+MB"'):
         lrpipe.fit(table(), target="y", memory="100MB")

@@ -107,7 +107,7 @@ def test_durations_and_times_of_day_count_in_seconds_in_every_format():
 def test_numbers_with_a_unit_never_become_levels_unasked():
     path = write(with_column([f"{i % 40 / 2} kg" for i in range(600)]), "t.csv")
     assert "numbers with a unit" in lrpipe.fit(path, target="y").fitted.design.left_out["k"]
-    with pytest.raises(lrpipe.InputError, match='"k" holds numbers with a unit.*--categorical'):
+    with pytest.raises(lrpipe.InputError, match='"k" holds numbers with a unit.*categorical="k"'):
         lrpipe.fit(path, formula="y ~ k")
     assert len(lrpipe.fit(path, formula="y ~ C(k)").coefficients) == 40
 
@@ -147,7 +147,7 @@ def test_files_in_two_notations_settle_nothing_for_a_third():
     save("x;y\n0,5;1\n1,5;3\n", "data/a.csv"), save("x;y\n2.5;5\n3.5;7\n", "data/b.csv")
     assert lrpipe.fit("data", target="y").coefficients["x"] == pytest.approx(2)
     save("x;y\n1.250;9\n", "data/c.csv")
-    with pytest.raises(lrpipe.InputError, match="c.csv, line 2.*--decimal"):
+    with pytest.raises(lrpipe.InputError, match="c.csv, line 2.*decimal="):
         lrpipe.fit("data", target="y")
 
 
@@ -167,7 +167,7 @@ def test_a_date_order_shown_late_holds_from_the_first_row_and_in_later_drops():
 def test_an_option_settles_odd_dates(layout, option):
     days = pd.date_range("2024-01-01", periods=40)
     path = write(pd.DataFrame({"t": days.strftime(layout), "y": days.dayofyear}), "t.csv")
-    with pytest.raises(lrpipe.InputError, match="--date-"):
+    with pytest.raises(lrpipe.InputError, match="date_(order|format)"):
         lrpipe.fit(path, formula="y ~ dayofyear(t)")
     for options in ({"date_format": layout}, option or {"date_format": layout}):
         model = lrpipe.fit(path, formula="y ~ dayofyear(t)", **options)
@@ -212,11 +212,11 @@ def test_a_zone_that_shows_late_is_found(small_chunks):
 def test_zones_that_differ_or_do_not_exist_are_refused():
     frame = pd.DataFrame({"t": INSTANTS, "y": INSTANTS.hour})
     write(frame, "data/a.parquet"), write(frame.assign(t=INSTANTS.tz_convert("Europe/Paris")), "data/b.parquet")
-    with pytest.raises(lrpipe.InputError, match="several zones.*--timezone"):
+    with pytest.raises(lrpipe.InputError, match="several zones.*with timezone"):
         lrpipe.fit("data", formula="y ~ hour(t)")
     with pytest.raises(lrpipe.InputError, match='Did you mean "America/New_York"'):
         lrpipe.fit("data", formula="y ~ hour(t)", timezone="America/NewYork")
-    with pytest.raises(lrpipe.InputError, match="--timezone has no effect"):
+    with pytest.raises(lrpipe.InputError, match="^timezone has no effect"):
         lrpipe.fit(table(), target="y", timezone="UTC")
 
 

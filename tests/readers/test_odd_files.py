@@ -95,32 +95,32 @@ def test_two_stray_quotes_swallow_no_rows(apart):
 def test_a_second_table_is_never_merged(lines):
     for option in ("error", "skip"):
         error = refusal(with_lines(150, *lines), target="y", bad_rows=option)
-        assert "second table" in error and "--bad-rows" not in error
+        assert "second table" in error and "bad_rows" not in error
     assert "second table" in cli("fit", "t.csv", "--target", "y", status=2).stderr
 
 
 @pytest.mark.parametrize(
     ("at", "lines", "remedy", "options"),
     [
-        (150, ["a,b,g,y"], "--skip-lines 151", {"skip_lines": "151"}),
-        (1, ["m,kg,,EUR"], "--skip-lines 2", {"skip_lines": [2]}),
-        (301, ["Source: a survey"], "--skip-lines 302", {"skip_lines": 302}),
-        (150, ["# checked up to here"], "--comment", {"comment": "#"}),
-        (150, ["#1,2,east,3"], "--comment", {"comment": "#"}),
-        (150, [".a,2,east,"], "--na-values .a", {"na_values": ".a"}),
-        (150, ["withheld,2,east,"] * 30, "--na-values withheld", {"na_values": "withheld"}),
-        (150, ["1,2,east"] * 30, "--delimiter", {"bad_rows": "skip"}),
+        (150, ["a,b,g,y"], "skip_lines=151", {"skip_lines": "151"}),
+        (1, ["m,kg,,EUR"], "skip_lines=2", {"skip_lines": [2]}),
+        (301, ["Source: a survey"], "skip_lines=302", {"skip_lines": 302}),
+        (150, ["# checked up to here"], 'comment="#"', {"comment": "#"}),
+        (150, ["#1,2,east,3"], 'comment="#"', {"comment": "#"}),
+        (150, [".a,2,east,"], 'na_values=".a"', {"na_values": ".a"}),
+        (150, ["withheld,2,east,"] * 30, 'na_values="withheld"', {"na_values": "withheld"}),
+        (150, ["1,2,east"] * 30, "Check delimiter", {"bad_rows": "skip"}),
     ],
 )
 def test_the_remedy_fits_the_cause_and_works(at, lines, remedy, options, clean):
     error = refusal(with_lines(at, *lines))
-    assert remedy in error and "--bad-rows" not in error
+    assert remedy in error and "bad_rows" not in error
     assert_same(lrpipe.fit("t.csv", target="y", **options), clean)
 
 
 def test_rows_that_start_with_a_hash_can_be_rows():
     frame = FRAME[["g", "a", "y"]].replace("east", "#1")
-    assert "--comment none" in refusal(write(frame, "t.csv"))
+    assert 'comment="none"' in refusal(write(frame, "t.csv"))
     assert lrpipe.fit("t.csv", target="y", comment="none").fitted.rows == 300
 
 

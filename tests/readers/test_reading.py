@@ -153,7 +153,7 @@ def test_names_match_whatever_their_case_and_spacing(clean):
 
 
 def test_a_file_without_a_header_needs_names(clean):
-    with pytest.raises(lrpipe.InputError, match="no header.*--names"):
+    with pytest.raises(lrpipe.InputError, match="no header.*with names"):
         lrpipe.fit(save(BODY), target="y")
     model = lrpipe.fit("table.dat", target="y", names="a,b,g,y")
     assert_same(model, clean)
@@ -166,7 +166,7 @@ def test_other_code_pages_take_an_option():
 
 
 def test_an_encoding_that_changes_late_is_named(small_chunks):
-    with pytest.raises(lrpipe.InputError, match="line 1502, is not utf-8 text.*--encoding"):
+    with pytest.raises(lrpipe.InputError, match="line 1502, is not utf-8 text.*encoding="):
         lrpipe.fit(save(CLEAN.encode() + "1,2,süd,3\n".encode("cp1252")), target="y")
 
 
@@ -228,7 +228,7 @@ def test_dates(layout):
 
 def test_day_and_month_are_never_guessed():
     path = save("t,y\n01/02/2024,1\n03/04/2024,3\n05/06/2024,5\n")
-    with pytest.raises(lrpipe.InputError, match='line 2, column "t": "01/02/2024".*--date-order'):
+    with pytest.raises(lrpipe.InputError, match='line 2, column "t": "01/02/2024".*date_order='):
         lrpipe.fit(path, formula="y ~ month(t)")
     for order, intercept in {"dmy": -1, "mdy": 0}.items():
         assert lrpipe.fit(path, formula="y ~ month(t)", date_order=order).coefficients["Intercept"] == pytest.approx(
@@ -239,7 +239,7 @@ def test_day_and_month_are_never_guessed():
 @pytest.mark.parametrize(("cell", "thousands"), [("1,250", "."), ("1.250", ",")])
 def test_decimals_and_thousands_are_never_guessed(cell, thousands):
     path = save(f"x;y\n{cell};1250\n750;750\n20;20\n")
-    with pytest.raises(lrpipe.InputError, match=f'line 2, column "x": "{cell}".*--decimal'):
+    with pytest.raises(lrpipe.InputError, match=f'line 2, column "x": "{cell}".*decimal='):
         lrpipe.fit(path, target="y")
     assert lrpipe.fit(path, target="y", decimal=thousands).coefficients["x"] == pytest.approx(1)
 
@@ -263,7 +263,7 @@ def spoiled(line, content):
 )
 def test_a_bad_row_is_named_or_skipped(content, message, line, small_chunks, clean):
     path = save(spoiled(line, content), "t.csv")
-    with pytest.raises(lrpipe.InputError, match=f"t.csv, line {line}{message}.*--bad-rows skip"):
+    with pytest.raises(lrpipe.InputError, match=f"t.csv, line {line}{message}.*bad_rows=.skip"):
         lrpipe.fit(path, target="y")
     model = lrpipe.fit(path, target="y", bad_rows="skip")
     assert_same(model, lrpipe.fit(FRAME.drop(line - 2), target="y"))

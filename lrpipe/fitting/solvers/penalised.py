@@ -7,7 +7,7 @@ import numpy as np
 from lrpipe.arrays import Array
 from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solvers.solver import Solution, Solver
-from lrpipe.kernels.descent import coordinate_descent
+from lrpipe.kernels.coordinate_descent import coordinate_descent
 from lrpipe.linalg.factorisation import cholesky
 from lrpipe.model.fitted import Descent
 from lrpipe.options.groups import Penalty

@@ -20,7 +20,7 @@ from lrpipe.fitting.solvers.epochs import Buffer, Tile, epoch_buffers
 from lrpipe.fitting.solvers.monitor import Monitor
 from lrpipe.fitting.solvers.objective import Objective, Tolerance
 from lrpipe.fitting.solvers.solver import Solution, Solver, State
-from lrpipe.kernels.descent import stochastic_steps
+from lrpipe.kernels.sgd import stochastic_steps
 
 TOLERANCE = Tolerance(estimate=2e-4, bound=1e-3)
 TILE_CELLS = 600_000

@@ -3,6 +3,7 @@
 import csv
 import re
 import statistics
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -15,8 +16,7 @@ from lrpipe.readers.table import tidy_names
 
 SEARCHED_LINES = 100
 _DELIMITERS = "\t;|,"  # a comma is the likeliest to be part of a name, so it comes last
-
-csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))
+_FIELD_LIMIT = threading.Lock()  # the csv module has one limit for the whole process
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,18 @@ class Header:
 
 def split_fields(record: str, delimiter: str) -> list[str]:
     try:
-        return next(csv.reader([record.rstrip("\r\n")], delimiter=delimiter, skipinitialspace=delimiter != " "), [])
-    except csv.Error:
-        if "\r" not in record and "\n" not in record:
-            raise
-        return split_fields(record.replace("\r", " ").replace("\n", " "), delimiter)  # a line break outside quotes
+        return _fields(record.rstrip("\r\n"), delimiter)
+    except csv.Error:  # a line break outside quotes
+        return _fields(record.replace("\r", " ").replace("\n", " "), delimiter)
+
+
+def _fields(record: str, delimiter: str) -> list[str]:
+    with _FIELD_LIMIT:
+        usual = csv.field_size_limit(max(csv.field_size_limit(), len(record)))
+        try:
+            return next(csv.reader([record], delimiter=delimiter, skipinitialspace=delimiter != " "), [])
+        finally:
+            csv.field_size_limit(usual)
 
 
 def find_header(head: bytes, wanted: Sequence[str], reading: Reading, shown: str) -> Header:
