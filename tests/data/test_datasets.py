@@ -64,6 +64,7 @@ def test_a_summary_with_roots_holds_the_same_moments(dataset):
 
 
 @pytest.mark.parametrize("dataset", ["cg", "sgd"], indirect=True)
+@pytest.mark.filterwarnings("ignore:Object at .* is not recognized")
 def test_xarray_opens_what_a_gradient_solver_reads(dataset):
     groups = [xarray.open_zarr(folder, consolidated=False) for folder in sorted(glob.glob("scratch/*/*"))]
     assert {group["values"].dims for group in groups} == {("row", "column")}

@@ -170,9 +170,9 @@ FUNCTIONS = {
     "where(g == 'east', a, -b)": np.where(FRAME.g == "east", FRAME.a, -FRAME.b),
     "where(flag, g, 'other') == 'east'": FRAME.flag & (FRAME.g == "east"),
     "a.between(2, 4)": FRAME.a.between(2, 4),
-    "day(t) + 100 * dayofyear(t)": TIMES.day + 100 * TIMES.dayofyear,
+    "day(t) + 100 * dayofyear(t)": TIMES.day + 100 * TIMES.day_of_year,
     "t - date(t)": 3600 * TIMES.hour,
-    "date(t) == '2024-02-29'": TIMES.dayofyear == 60,
+    "date(t) == '2024-02-29'": TIMES.day_of_year == 60,
     "t >= '2024-03-01T05:00+05:00'": TIMES >= "2024-03-01",
 }
 

@@ -164,5 +164,6 @@ def test_a_state_reads_later_cells_with_the_decimal_mark_that_its_stream_showed(
     rows = "".join(f"{2 * x},0;{x // 1000}.{x % 1000:03},0\n" for x in range(1000, 9000, 50))
     cli("online", "state", "--target", "y", stdin="y;x\n" + rows)
     Path("new.csv").write_text("x\n2.500\n")
-    assert float(cli("predict", "state", "new.csv").stdout.split()[-1]) == pytest.approx(5000, rel=1e-3)
+    cli("predict", "state", "new.csv", "--out", "predicted.csv")
+    assert float(Path("predicted.csv").read_text().split()[-1]) == pytest.approx(5000, rel=1e-3)
     assert float(cli("online", "state", stdin="y;x\n;2.500\n").stdout) == pytest.approx(5000, rel=1e-3)

@@ -166,7 +166,7 @@ def test_a_date_order_shown_late_holds_from_the_first_row_and_in_later_drops():
 @pytest.mark.parametrize(("layout", "option"), [("%y-%m-%d", {"date_order": "ymd"}), ("%d%b%Y:%H.%M", {})])
 def test_an_option_settles_odd_dates(layout, option):
     days = pd.date_range("2024-01-01", periods=40)
-    path = write(pd.DataFrame({"t": days.strftime(layout), "y": days.dayofyear}), "t.csv")
+    path = write(pd.DataFrame({"t": days.strftime(layout), "y": days.day_of_year}), "t.csv")
     with pytest.raises(lrpipe.InputError, match="date_(order|format)"):
         lrpipe.fit(path, formula="y ~ dayofyear(t)")
     for options in ({"date_format": layout}, option or {"date_format": layout}):
@@ -176,7 +176,7 @@ def test_an_option_settles_odd_dates(layout, option):
             model.predict({"t": list(days)}),
             in_duckdb(model, "read_csv('t.csv', all_varchar=true)"),
         ):
-            np.testing.assert_allclose(found, days.dayofyear)
+            np.testing.assert_allclose(found, days.day_of_year)
 
 
 INSTANTS = pd.date_range("2024-02-20", periods=600, freq="97min", tz="America/New_York")
@@ -184,7 +184,7 @@ CLOCK_FORMULA = "y ~ hour(t) + C(weekday(t)) + I((t - '2024-03-01') / 86400)"
 
 
 def test_one_zone_is_kept_in_the_model():
-    frame = pd.DataFrame({"t": INSTANTS, "y": INSTANTS.hour + (INSTANTS.weekday == 6)})
+    frame = pd.DataFrame({"t": INSTANTS, "y": INSTANTS.hour + (INSTANTS.day_of_week == 6)})
     in_utc = frame.assign(t=INSTANTS.tz_convert("UTC"))
     forms = [
         write(frame, "local.parquet"),
