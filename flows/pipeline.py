@@ -1,57 +1,20 @@
-"""The flows. Prefect orders a few coarse stages; Dask runs the chunks inside each."""
+"""The flows. Registered deployments name this module, so they must stay in it."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from prefect import flow
 
-import lrpipe
-from lrpipe.compute import progress
-from lrpipe.workspace import history, ingest, learn, plan, publish, quarantine
-from lrpipe.workspace.update import Update, updating
-
-from .signals import announce, notes_logged, scored
-from .tasks import stage, with_retries
-
-R = TypeVar("R")
-T = TypeVar("T")
-
-
-def run_stages(update: Update, attended: bool) -> publish.Outcome:
-    arrivals = stage("Find new files", plan.discover, update, attended)
-    if arrivals:
-        drops = stage("Ingest and shuffle", ingest.take_in, update, arrivals, attended)
-        stage("Check new drops", quarantine.screen, update, drops)
-    if update.is_current:
-        return publish.leave_unchanged(update)
-    curve = stage("Learning curves", learn.draw_curves, update)
-    trained = stage("Train", learn.train_model, update, curve)
-    scores = stage("Evaluate", learn.evaluate_model, update, trained, curve)
-    gate = stage("Gate", learn.compare_with_live, update, trained.model)
-    record = history.make_record(update, trained.model, curve, scores, gate)
-    with progress.timed(update.seconds, "report"):
-        from lrpipe.report.page import render_report
-
-        report = stage("Report", render_report, trained.model, record, history.evaluation_sample(update).block)
-    return stage("Publish", publish.publish, update, trained.model, record, report)
-
-
-def _retried(attempt: Callable[[], R], report: Callable[[R], T]) -> T:
-    with notes_logged():
-        return report(with_retries(attempt))
+from . import tasks
+from .artifacts import announce, announce_predictions, notes_logged
 
 
 @flow(name="train", flow_run_name="train {workspace}", persist_result=False)
 def train(data: str | Path | list[str | Path], workspace: str | Path, **options: Any) -> Any:
     """Ingest, shuffle, draw learning curves, train, evaluate and publish. `options` are those of `lrpipe run`."""
     entries = [str(entry) for entry in (data if isinstance(data, list) else [data])]
-
-    def attempt() -> publish.Outcome:
-        with updating(str(workspace), entries, options) as update:
-            return run_stages(update, attended=True)
-
-    return _retried(attempt, announce)
+    with notes_logged():
+        return announce(tasks.update_workspace(str(workspace), entries, options))
 
 
 @flow(name="retrain", flow_run_name="retrain {workspace}", persist_result=False)
@@ -64,16 +27,9 @@ def retrain(
     scheduler: str | None = None,
 ) -> Any:
     """Check, learn, gate and publish whatever is new or changed. `accept` and `forget` name a drop."""
-
-    def attempt() -> publish.Outcome:
-        with updating(str(workspace), None, {"memory": memory, "threads": threads, "scheduler": scheduler}) as update:
-            if accept is not None:
-                plan.accept(update, accept)
-            if forget is not None:
-                plan.forget(update, forget)
-            return run_stages(update, attended=False)
-
-    return _retried(attempt, announce)
+    options = {"memory": memory, "threads": threads, "scheduler": scheduler}
+    with notes_logged():
+        return announce(tasks.update_workspace(str(workspace), None, options, accept, forget))
 
 
 @flow(name="score", flow_run_name="score {out}", persist_result=False)
@@ -86,9 +42,5 @@ def score(
     scheduler: str | None = None,
 ) -> dict[str, Any]:
     """Write predictions for `data` with a model file or a workspace's live version."""
-
-    def attempt() -> dict[str, Any]:
-        predict = lrpipe.load(model).predict_to
-        return stage("Predict", lambda: predict(data, out, keep or (), interval, scheduler=scheduler))
-
-    return _retried(attempt, scored)
+    with notes_logged():
+        return announce_predictions(tasks.predict(model, data, out, keep or (), interval, scheduler))

@@ -85,24 +85,20 @@ def cli_json(*arguments, **options):
     return json.loads(cli(*arguments, "--json", **options).stdout, parse_constant=refuse)
 
 
-def _update(workspace, data, options, change=None):
+def _update(workspace, data, options, accept=None, forget=None):
     """The flows' own pipeline, with plain calls in place of Prefect tasks and without the pictures."""
     from unittest import mock
 
-    from lrpipe_flows import pipeline
-
-    from lrpipe.workspace.update import updating
+    from lrpipe_flows import tasks
+    from prefect import Task
 
     with (
-        mock.patch.object(pipeline, "stage", lambda name, function, *arguments: function(*arguments)),
+        mock.patch.object(Task, "__call__", lambda task, *arguments: task.fn(*arguments)),
         mock.patch("lrpipe.report.figures.pictures", lambda *arguments: [])
         if not options.pop("pictures", False)
         else contextlib.nullcontext(),
-        updating(str(workspace), data, options) as update,
     ):
-        if change:
-            change(update)
-        return pipeline.run_stages(update, attended=data is not None).overview()
+        return tasks.update_workspace(str(workspace), data, options, accept, forget).overview()
 
 
 def run(data="data", workspace="ws", **options):
@@ -110,12 +106,7 @@ def run(data="data", workspace="ws", **options):
 
 
 def retrain(workspace="ws", accept=None, forget=None, **options):
-    from lrpipe.workspace import plan
-
-    def change(update):
-        return plan.accept(update, accept) if accept else plan.forget(update, forget) if forget else None
-
-    return _update(workspace, None, options, change)
+    return _update(workspace, None, options, accept, forget)
 
 
 def stored(workspace="ws", held_out=False):

@@ -1,6 +1,5 @@
 """Commands that work on a workspace. Those that train start a Prefect flow."""
 
-import gc
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +16,10 @@ resources = settings_options(("memory", "threads", "scheduler"))
 
 
 def _start(flow: str, as_json: bool, **parameters: Any) -> int:
-    gc.disable()  # Prefect's start makes millions of objects, and they are all there to stay
-    from ..server import prefect_api
+    from .. import pipeline
+    from ..embedded_server import prefect_api
 
     with prefect_api():
-        from .. import pipeline
-
-        gc.freeze()
-        gc.enable()
         result = getattr(pipeline, flow)(**parameters)
     summary = result.pop("summary")
     if as_json:
@@ -48,9 +43,9 @@ def demo(folder: str, as_json: bool) -> int:
     """Run the whole pipeline on the 2013 New York flights."""
     from ..demo import OPTIONS, write_monthly_drops
 
-    data, workspace = Path(folder, "flights").absolute(), Path(folder, "workspace").absolute()
+    data = Path(folder, "flights").absolute()
     write_monthly_drops(data)
-    return _start("train", as_json, data=[str(data)], workspace=str(workspace), **OPTIONS)
+    return _start("train", as_json, data=[str(data)], workspace=str(data.with_name("workspace")), **OPTIONS)
 
 
 @click.command(epilog=example("lrpipe run trips/ --workspace ws --target tip --exclude total"))
@@ -66,7 +61,8 @@ def run(data: tuple[str, ...], workspace: str, as_json: bool, **options: Any) ->
     without --target or --formula change the remembered ones.
     """
     entries = [storage.absolute(entry) for entry in data]
-    if "target" in (given := given_options(options)) or "formula" in given:
+    given = given_options(options)
+    if "target" in given or "formula" in given:
         make_settings(given)  # so that a slip is reported before Prefect starts, as is a wrong path
     from lrpipe.readers.files import find_files
 
@@ -90,7 +86,7 @@ def retrain(workspace: str, as_json: bool, **options: Any) -> int:
 @click.option("--port", type=click.IntRange(0, 65535), help="Of the server that it starts. Default: 4200 if free.")
 def serve(workspace: str, cron: str | None, watch: bool, port: int | None) -> None:
     """Keep retraining, on a schedule or as files arrive."""
-    from ..serve import serve
+    from ..deployments import serve
 
     serve(workspace, cron, watch or cron is None, port, click.echo)
 

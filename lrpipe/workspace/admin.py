@@ -4,10 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from lrpipe.compute import progress
 from lrpipe.errors import InputError, listed
 from lrpipe.readers.files import name_order
-from lrpipe.workspace.folder import REPORT, Workspace
+from lrpipe.workspace.folder import REPORT, Workspace, error_text
 
 
 def status(workspace: Workspace) -> dict[str, Any]:
@@ -44,24 +46,22 @@ def status(workspace: Workspace) -> dict[str, Any]:
 
 def verify(workspace: Workspace) -> dict[str, int]:
     """Check every checksum. The error lists all that is damaged."""
+    problems = []
     with workspace.writing():  # a writer may be deleting what its commit has released
-        manifest, problems = workspace.read(), []
+        manifest = workspace.read()
         drops = [workspace.stored(manifest, drop) for drop in manifest.drops if drop.stored]
         checks: list[Callable[[], object]] = [drop.verify for drop in drops]
         checks += [partial(workspace.version_file, v, name) for v in manifest.versions for name in v.checksums]
-        with progress.activity("Verifying", sum(drop.contents.rows for drop in drops)):
+        rows = sum(drop.rows for drop in manifest.drops)
+        with progress.activity("Verifying", rows):
             for check in checks:
                 try:
                     check()
                 except InputError as error:
-                    problems.append(str(error))
+                    problems.append(error_text(error))
     if problems:
         raise InputError("\n".join(problems))
-    return {
-        "drops": len(drops),
-        "rows": sum(drop.contents.rows for drop in drops),
-        "versions": len(manifest.versions),
-    }
+    return {"drops": len(drops), "rows": rows, "versions": len(manifest.versions)}
 
 
 def rollback(workspace: Workspace, number: int | None) -> int:
@@ -76,9 +76,7 @@ def rollback(workspace: Workspace, number: int | None) -> int:
         if (version := manifest.version(number)) is None:
             raise InputError(f"There is no version {number}. {workspace.shown} has 1 to {len(manifest.versions)}.")
         workspace.model(version)
-        forgotten = {drop.content for drop in manifest.drops if drop.state == "forgotten"}
-        if names := [drop.name for drop in workspace.record(version).drops if drop.content in forgotten]:
+        if names := [drop.name for drop in workspace.record(version).drops if drop.content in manifest.forgotten]:
             progress.note(f"Version {number} has learned from {listed(names)}, which you have since had forgotten.")
-        manifest.live = number
-        workspace.commit(manifest)
+        workspace.commit(replace(manifest, live=number))
     return number

@@ -14,7 +14,8 @@ class Cached:
     """One file of arrays. It counts as absent if it is damaged or was made under another `key`."""
 
     def __init__(self, url: str, key: str) -> None:
-        self._url, self._key = url, key
+        self._url = url
+        self._key = key
 
     def load(self) -> dict[str, Array] | None:
         try:
@@ -25,9 +26,6 @@ class Cached:
 
     def save(self, arrays: dict[str, Array]) -> None:
         storage.replace(self._url, pack({"key": np.array(self._key), **arrays}))
-
-    def remove(self) -> None:
-        storage.remove(self._url)
 
 
 class Checkpoint(Cached):

@@ -27,6 +27,20 @@ def checksum(content: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(content)
 
 
+def digest(*values: object) -> str:
+    return checksum(msgspec.json.encode(values))
+
+
+def error_text(error: Exception) -> str:
+    """An error as it is stored or shown for the command line."""
+    return str(error)
+
+
+class Published(msgspec.Struct, frozen=True):
+    model: Fitted
+    record: Record
+
+
 class Workspace:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.url = storage.absolute(location)
@@ -111,8 +125,11 @@ class Workspace:
         with contextlib.suppress(OSError):
             os.rmdir(self.url)
 
+    def cache_url(self, name: str) -> str:
+        return f"{self.url}/cache/{name}.msgpack"
+
     def drop_url(self, manifest: Manifest, drop: Drop) -> str:
-        return f"{self.url}/drops/{manifest.folder_of(drop)}"
+        return f"{self.url}/{manifest.folder_of(drop)}"
 
     def stored(self, manifest: Manifest, drop: Drop) -> StoredDrop:
         assert manifest.design is not None and drop.stored is not None
@@ -142,7 +159,8 @@ class Workspace:
     def version_file(self, version: Version, name: str) -> bytes:
         url = self.version_url(version, name)
         with contextlib.suppress(FileNotFoundError):
-            if checksum(content := storage.read(url)) == version.checksums[name]:
+            content = storage.read(url)
+            if checksum(content) == version.checksums[name]:
                 return content
         raise InputError(
             f"{storage.shown(url)} is missing or has changed. Restore it, roll back to another version, "
@@ -156,6 +174,14 @@ class Workspace:
     def record(self, version: Version) -> Record:
         return msgspec.json.decode(self.version_file(version, RECORD), type=Record)
 
+    def published(self, version: Version | None) -> Published | None:
+        """None, with a note, if it is damaged: a new version can be made without it."""
+        try:
+            return Published(self.model(version), self.record(version)) if version else None
+        except InputError as error:
+            progress.note(error_text(error))
+            return None
+
     def live(self, manifest: Manifest) -> Version:
         if (version := manifest.version(manifest.live)) is None:
             raise InputError(f"{self.shown} has no model yet. Finish its first run: lrpipe retrain {self.shown}")
@@ -166,7 +192,7 @@ class Workspace:
 
         On S3 another writer may be at work, so only abandoned folders and those `released` by this one go.
         """
-        wanted = {f"drops/{manifest.folder_of(drop)}" for drop in manifest.drops if drop.stored}
+        wanted = {manifest.folder_of(drop) for drop in manifest.drops if drop.stored}
         wanted |= {f"versions/{version.folder}" for version in manifest.versions}
         found = [f"{kind}/{name}" for kind in _SWEPT for name in storage.children(f"{self.url}/{kind}")]
         for name in set(found) - wanted:

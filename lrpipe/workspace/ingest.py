@@ -1,8 +1,8 @@
-"""Reads and stores the files that have arrived. One that cannot be read does not hold up the others."""
+"""Reads, shuffles and stores the files that have arrived. One that cannot be read does not hold up the others."""
 
-import functools
-from collections.abc import Sequence
+from functools import partial
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from lrpipe.compute import progress
@@ -14,113 +14,117 @@ from lrpipe.design.encoder import Tally
 from lrpipe.errors import InputError
 from lrpipe.model.output import write_bad_rows
 from lrpipe.options.groups import SHAPES_ROWS
-from lrpipe.readers.files import File
 from lrpipe.readers.origins import parts_by_origin
 from lrpipe.readers.parts import FirstRow, Split, keyed, side_key
+from lrpipe.readers.types import planner
 from lrpipe.readers.types.guesses import NO_GUESSES
-from lrpipe.readers.types.planner import Plan, with_plan
-from lrpipe.workspace.manifest import Drop
-from lrpipe.workspace.plan import Arrival
-from lrpipe.workspace.update import Update, digest
+from lrpipe.workspace.folder import digest, error_text
+from lrpipe.workspace.manifest import Drop, Manifest
+from lrpipe.workspace.plan import Arrival, Plan
+from lrpipe.workspace.session import Session
 
-Result = tuple[Drop, Contents | InputError]
+Results = dict[str, tuple[Drop, Contents | InputError]]  # by content
 
 
-def take_in(update: Update, arrivals: Sequence[Arrival], attended: bool) -> list[Drop]:
-    """The new drops, not yet checked. It is an error if none can be read and the run is `attended`."""
-    if not arrivals:
-        return []
-    files = {update.trusted.get(content, Drop(file.name, content, "accepted")): file for file, content in arrivals}
-    with progress.timed(update.seconds, "ingest"):
-        results = _design_and_store(update, files)
-    taken, errors = [], []
-    for file, (drop, result) in zip(files.values(), results):
-        if not file.unchanged():
-            update.workspace.unfinish(update.manifest, drop)
-            del update.manifest.files[file.name]
-            errors.append(InputError(f"{file.shown} changed while it was being read. It waits for the next run."))
-            progress.note(str(errors[-1]))
+class Ingested(Struct, frozen=True):
+    manifest: Manifest  # the plan's, with the design and the encoding settled
+    arrivals: list[Arrival]  # each stored or else quarantined, and not yet checked
+
+
+def ingest(session: Session, plan: Plan) -> Ingested:
+    """An approved file that cannot be read is an error. So is having none that can, in `run` or with no other drop."""
+    if not plan.arrivals:
+        return Ingested(plan.manifest, [])
+    with progress.timed(session.seconds, "ingest"):
+        manifest, results = _design_and_store(session, plan, plan.arrivals)
+    files = dict(manifest.files)
+    arrivals, errors = [], []
+    for arrival in plan.arrivals:
+        drop, result = results[arrival.drop.content]
+        if not arrival.file.unchanged():
+            session.workspace.unfinish(manifest, drop)
+            del files[arrival.file.name]
+            result = InputError(f"{arrival.file.shown} changed while it was being read. It waits for the next run.")
+            progress.note(error_text(result))
         elif isinstance(result, InputError):
+            arrivals.append(replace(arrival, drop=replace(drop, state="quarantined", reason=error_text(result))))
+        else:
+            arrivals.append(replace(arrival, drop=replace(drop, stored=result)))
+        if isinstance(result, InputError):
+            if arrival.approved:
+                raise result
             errors.append(result)
-            taken.append(replace(drop, state="quarantined", reason=str(result)))
-        else:
-            taken.append(replace(drop, stored=result))
-            continue
-        if drop.content in update.trusted:
-            raise errors[-1]
-    if not any(drop.stored for drop in taken) and (not update.manifest.accepted or (attended and taken)):
+    attended = session.request.data is not None
+    if len(errors) == len(plan.arrivals) and (not manifest.accepted or (attended and arrivals)):
         raise errors[0]
-    return taken
+    return Ingested(replace(manifest, files=files), arrivals)
 
 
-def _design_and_store(update: Update, files: dict[Drop, File]) -> list[Result]:
-    if (design := update.manifest.design) is not None:
-        levels = sum(map(len, update.live[0].predictor.labels)) if update.live else 0
-        return _store(update, files, Plan(design, levels, NO_GUESSES))
+def _design_and_store(session: Session, plan: Plan, arrivals: list[Arrival]) -> tuple[Manifest, Results]:
+    if plan.manifest.design is not None:
+        levels = sum(map(len, session.live.model.predictor.labels)) if session.live else 0
+        return _store(session, plan, arrivals, planner.Plan(plan.manifest.design, levels, NO_GUESSES))
     # Drops that are already accepted decide the design, and all must go on fitting it.
-    accepted = [file for drop, file in files.items() if drop.content in update.trusted]
-    if not accepted:
-        return with_plan(
-            list(files.values()), update.settings, update.engine, functools.partial(_redesign, update, files)
-        )
-    old = {drop: file for drop, file in files.items() if file in accepted}
-    results = with_plan(accepted, update.settings, update.engine, functools.partial(_redesign, update, old), True)
-    new = {drop: file for drop, file in files.items() if drop not in old}
-    by_content = {result[0].content: result for result in results + (_design_and_store(update, new) if new else [])}
-    return [by_content[drop.content] for drop in files]
+    approved = [arrival for arrival in arrivals if arrival.approved]
+    deciding = approved or arrivals
+    files = [arrival.file for arrival in deciding]
+    store = partial(_store, session, plan, deciding)
+    manifest, results = planner.with_plan(files, session.settings, session.engine, store, unanimous=bool(approved))
+    others = [arrival for arrival in arrivals if arrival.drop.content not in results]
+    if others:
+        results |= _design_and_store(session, replace(plan, manifest=manifest), others)[1]
+    return manifest, results
 
 
-def _redesign(update: Update, files: dict[Drop, File], plan: Plan) -> list[Result]:
-    update.manifest.design = plan.design
-    update.manifest.encoding = ""
-    return _store(update, files, plan)
-
-
-def _store(update: Update, files: dict[Drop, File], plan: Plan) -> list[Result]:
-    design, settings, workspace, manifest = plan.design, update.settings, update.workspace, update.manifest
-    manifest.encoding = (
-        manifest.encoding
-        or digest(design, {name: value for name, value in settings.options().items() if name in SHAPES_ROWS})[:8]
-    )
-    plan_memory(update.engine, design, plan.levels, update.limit, folded=True)
+def _store(session: Session, plan: Plan, arrivals: list[Arrival], reading: planner.Plan) -> tuple[Manifest, Results]:
+    workspace, engine, settings = session.workspace, session.engine, session.settings
+    design, guesses = reading.design, reading.guesses
+    options = {name: value for name, value in settings.options().items() if name in SHAPES_ROWS}
+    manifest = replace(plan.manifest, design=design, encoding=plan.manifest.encoding or digest(design, options)[:8])
+    plan_memory(engine, design, reading.levels, session.limit, folded=True)
     split = Split(settings.splitting.seed, settings.splitting.test_size)
-    profiled = list(
-        dict.fromkeys(n for n, kind in needs_of([design.target, *design.features]) if kind in ("number", "exact"))
-    )
-    opened = parts_by_origin(list(files.values()), design, settings.reading, update.engine, split, plan.guesses)
-    names = {drop.name for drop in files}
-    taken = {drop.first_row for drop in [*manifest.drops, *update.trusted.values()] if drop.name not in names}
-    drops, results, jobs = [], dict[Drop, Contents | InputError](), {}
-    for drop, parts in zip(files, opened):
+    needs = needs_of([design.target, *design.features])
+    profiled = list(dict.fromkeys(name for name, kind in needs if kind in ("number", "exact")))
+    opened = parts_by_origin([arrival.file for arrival in arrivals], design, settings.reading, engine, split, guesses)
+    names = {arrival.drop.name for arrival in arrivals}
+    known = [*manifest.drops, *(arrival.drop for arrival in plan.arrivals if arrival.approved)]
+    first_rows = {drop.first_row for drop in known if drop.name not in names}
+    results: Results = {}
+    jobs = {}
+    for arrival, parts in zip(arrivals, opened):
         if isinstance(parts, InputError):
-            results[drop] = parts
+            results[arrival.drop.content] = arrival.drop, parts
+            continue
+        drop = _with_sides(session.before, arrival, parts[0].opening if parts else FirstRow(), first_rows)
+        # An interrupted run may have stored it, but what it saw of the levels is gone.
+        finished = None if guesses.counted or guesses.plain else workspace.finished(manifest, drop)
+        if finished:
+            results[drop.content] = drop, finished
+            continue
+        workspace.unfinish(manifest, drop)
+        url = workspace.drop_url(manifest, drop)
+        scratch = f"{workspace.scratch}/{drop.content}"
+        parts = keyed(parts, drop.side_key)
+        jobs[drop] = Shuffle(drop.name, url, scratch, design.layout, parts, session.limit, profiled)
+    tallies = {}
+    for drop, stored in zip(jobs, store_drops(list(jobs.values()), workspace.url, engine)):
+        if isinstance(stored, InputError):
+            results[drop.content] = drop, stored
         else:
-            drop = _with_sides(update, drop, parts[0].opening if parts else FirstRow(), taken)
-            # An interrupted run may have stored it, but what it saw of the levels is gone.
-            if not (plan.guesses.counted or plan.guesses.plain) and (finished := workspace.finished(manifest, drop)):
-                results[drop] = finished
-            else:
-                url, scratch = workspace.drop_url(manifest, drop), f"{workspace.scratch}/{drop.content}"
-                workspace.unfinish(manifest, drop)
-                jobs[drop] = Shuffle(
-                    drop.name, url, scratch, design.layout, keyed(parts, drop.side_key), update.limit, profiled
-                )
-        drops.append(drop)
-    stored = dict(zip(jobs, store_drops(list(jobs.values()), workspace.url, update.engine)))
-    plan.guesses.check_levels(Tally.sum(each[1] for each in stored.values() if not isinstance(each, InputError)))
-    for drop, result in stored.items():
-        results[drop] = result if isinstance(result, InputError) else result[0]
-        if not isinstance(result, InputError):
-            write_bad_rows(result[1], f"{jobs[drop].url}/bad-rows.csv")
-    return [(drop, results[drop]) for drop in drops]
+            contents, tallies[jobs[drop].url] = stored
+            results[drop.content] = drop, contents
+    guesses.check_levels(Tally.sum(tallies.values()))
+    for url, tally in tallies.items():
+        write_bad_rows(tally, f"{url}/bad-rows.csv")
+    return manifest, results
 
 
-def _with_sides(update: Update, drop: Drop, opening: FirstRow, taken: set[str]) -> Drop:
+def _with_sides(before: Manifest, arrival: Arrival, opening: FirstRow, first_rows: set[str]) -> Drop:
     """A file that has grown, or is read again, keeps its rows' sides. Any other gets sides of its own."""
-    earlier = update.trusted.get(drop.content) or next(
-        (each for each in update.before.drops if each.name == drop.name and each.stored), None
-    )
-    key = side_key(opening, drop.name, taken)
+    drop = arrival.drop
+    namesakes = (each for each in before.drops if each.name == drop.name and each.stored)
+    earlier = drop if arrival.approved else next(namesakes, None)
+    key = side_key(opening, drop.name, first_rows)
     if earlier and earlier.first_row in ("", opening.digest):
         key = earlier.side_key
     return replace(drop, first_row=opening.digest, side_key=key)

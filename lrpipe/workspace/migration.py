@@ -4,45 +4,14 @@ from typing import Any
 
 from lrpipe.options.groups import Settings
 
-# The options that a version's hash covered then, in their order and with their defaults.
-_HASHED: dict[str, Any] = {
-    "names": (),
-    "delimiter": None,
-    "encoding": None,
-    "decimal": None,
-    "date_order": None,
-    "na_values": (),
-    "sheet": None,
-    "bad_rows": "error",
-    "target": None,
-    "features": (),
-    "exclude": (),
-    "categorical": (),
-    "formula": None,
-    "derive": (),
-    "where": None,
-    "weights": None,
-    "missing": "impute",
-    "intercept": True,
-    "solver": "auto",
-    "epochs": None,
-    "batch_size": None,
-    "learning_rate": None,
-    "decay": None,
-    "monitor_every": None,
-    "alpha": 0.0,
-    "l1_ratio": 0.0,
-    "standardize": True,
-    "errors": "classical",
-    "cluster": None,
-    "seed": 0,
-    "test_size": 0.1,
-    "split_by": None,
-    "max_rows": None,
-    "window": None,
-    "half_life": None,
-}
+# A version's hash then covered every one of these options, in this order. The list can never change.
+_HASHED = """
+    names delimiter encoding decimal date_order na_values sheet bad_rows
+    target features exclude categorical formula derive where weights missing intercept
+    solver epochs batch_size learning_rate decay monitor_every alpha l1_ratio standardize errors cluster
+    seed test_size split_by max_rows window half_life
+"""
 
 
-def hashed_options(settings: Settings, without: tuple[str, ...]) -> dict[str, Any]:
-    return _HASHED | settings.options(without)
+def options_of_format_1(settings: Settings) -> dict[str, Any]:
+    return {name: settings[name] for name in _HASHED.split()}

@@ -1,130 +1,194 @@
-"""Finds which files are new or changed. Drops are known by their content, not by their names."""
+"""What a retrain keeps, deletes and reads. Nothing here does I/O. Drops are known by content, not by name."""
 
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from msgspec import Struct
 from msgspec.structs import replace
 
-from lrpipe.compute import progress, storage
-from lrpipe.data.drop import DamagedDrop
 from lrpipe.errors import InputError, counted, listed, printable, suggestion
-from lrpipe.readers.contents import segment_hashes
-from lrpipe.readers.files import File, find_files, name_order
+from lrpipe.options.groups import SHAPES_MODEL, SHAPES_ROWS, Settings
+from lrpipe.readers.files import File, name_order
 from lrpipe.workspace.manifest import Drop, Manifest, Seen
-from lrpipe.workspace.update import Update, digest
-
-Arrival = tuple[File, str]  # a file to read, and its content
 
 
-def _contents(update: Update, files: list[File]) -> dict[str, str]:
-    """Each file's content by name, opening only those whose size or time has changed."""
-    seen = update.manifest.files
-    changed = [f for f in files if f.name not in seen or (seen[f.name].size, seen[f.name].stamp) != (f.size, f.stamp)]
-    hashes = segment_hashes(changed, update.engine)
-    # Empty files are alike only in being empty, so each is a drop of its own.
-    return {
-        file.name: digest(hashes[file], file.keys, "" if file.size else file.name)
-        if file in hashes
-        else seen[file.name].content
-        for file in files
-    }
+class Request(Struct, frozen=True):
+    settings: Settings
+    data: list[str] | None = None  # given by `run`, which has the workspace remember it and the settings
+    accept: str | None = None  # the name of a drop
+    forget: str | None = None
 
 
-def discover(update: Update, required: bool) -> list[Arrival]:
-    """The files to read, in name order. Renames and copies are settled here without reading rows."""
-    manifest = update.manifest
-    with progress.timed(update.seconds, "ingest"):
-        found = find_files(manifest.data, required, announce=True)
-        files = [f for f in found if not f.url.startswith(f"{update.workspace.url}/")]
-        update.engine.check_visible([file.url for file in files[:1] + files[-1:]], "DATA")
-        contents = _contents(update, files)
-    if not files:
-        progress.note(f"There are no data files in {listed(map(storage.shown, manifest.data))}.")
-    holders = {contents[file.name]: file for file in reversed(files)}
-    earlier_names = {drop.content: drop.name for drop in manifest.drops}
-    manifest.drops = _follow(update, contents, holders)
-    known = {drop.content: drop for drop in manifest.drops}
-    arrivals = [(file, content) for content, file in holders.items() if content not in known]
-    for file in files:
-        content, seen = contents[file.name], manifest.files.get(file.name)
-        original = earlier_names.get(content, holders[content].name)
-        if original != file.name and (seen is None or seen.content != content):
-            update.skipped[file.name] = original
-            progress.note(f"Skipped {file.shown}: it has the same content as {printable(original)}.")
-    manifest.files = {file.name: Seen(file.size, file.stamp, contents[file.name]) for file in files}
-    return sorted(arrivals, key=lambda arrival: name_order(arrival[0].name))
+class Listing(Struct, frozen=True):
+    files: list[File]  # in name order
+    contents: dict[str, str]  # of each file, by name
+    damaged: bool = False  # whether the stored rows of the drop to accept fail their checksums
 
 
-def _follow(update: Update, contents: dict[str, str], holders: dict[str, File]) -> list[Drop]:
-    """The drops that need no reading, under the names that their files now have."""
-    kept, lost, reread = [], [], not update.manifest.encoding
-    states = {drop.content: drop.state for drop in update.manifest.drops}
-    for drop in update.manifest.drops:
-        if contents.get(drop.name) != drop.content and drop.content in holders:
-            drop = replace(drop, name=holders[drop.content].name)
-        now = contents.get(drop.name)
-        rewritten = now not in (None, drop.content)
-        if drop.state == "forgotten":
-            kept.append(drop)
-        elif drop.state == "quarantined":
-            # New options may make an unreadable file readable, but they make no file plausible.
-            if not rewritten and (drop.implausible or (now and not reread)):
-                kept.append(replace(drop, stored=None) if reread else drop)
-        elif rewritten and states.get(now or "") == "accepted":
-            continue  # its file has become a copy of another drop, which thereby replaces it
-        elif drop.stored and not reread:
-            kept.append(drop)
-        elif now == drop.content or (reread and now and now not in states):
-            update.trusted[now or ""] = replace(drop, content=now or "", stored=None)
+class Arrival(Struct, frozen=True):
+    file: File
+    drop: Drop
+    approved: bool  # accepted earlier or by the user, so that it cannot be quarantined
+
+
+class Plan(Struct, frozen=True):
+    manifest: Manifest  # with the drops that need no reading. The commit deletes the rows of all others
+    arrivals: list[Arrival]  # to read, in name order
+    released: list[str]  # drops that `accept` lets in with the rows that they have stored
+    skipped: dict[str, str]  # copies, and the drop that each repeats
+    gated: bool  # False if the user asked for the change
+    notes: list[str]
+
+
+class FileState(Enum):
+    """What has become of a drop's file."""
+
+    PRESENT = auto()  # some file has the drop's content, under whatever name
+    GONE = auto()
+    REWRITTEN = auto()  # it holds content that no drop has
+    NOW_ACCEPTED = auto()  # it holds the content of another drop, which is accepted
+    NOW_SET_ASIDE = auto()  # it holds the content of another drop, which is quarantined or forgotten
+
+
+class Action(Enum):
+    KEEP = auto()
+    DELETE = auto()  # what its file now holds, if unknown, arrives as a new drop
+    READ_AGAIN = auto()
+    REFUSE = auto()  # its rows are needed and cannot be had
+
+
+def action_for(drop: Drop, file: FileState, reencoding: bool) -> Action:
+    """`reencoding` means that new options make all stored rows useless."""
+    match drop.state, file:
+        case "forgotten", _:
+            return Action.KEEP
+        # New options may make an unreadable file readable, but they make no file plausible.
+        case "quarantined", FileState.PRESENT | FileState.GONE if drop.implausible:
+            return Action.KEEP
+        case "quarantined", FileState.PRESENT if not reencoding:
+            return Action.KEEP
+        case "quarantined", _:
+            return Action.DELETE
+        case "accepted", FileState.NOW_ACCEPTED:
+            return Action.DELETE
+        # A rewritten file's old rows stay until its new ones pass the check, and `admit` replaces them.
+        case "accepted", _ if drop.stored and not reencoding:
+            return Action.KEEP
+        case "accepted", FileState.PRESENT:
+            return Action.READ_AGAIN
+        case "accepted", FileState.REWRITTEN if reencoding:
+            return Action.READ_AGAIN
+        case _:
+            return Action.REFUSE
+
+
+def plan(manifest: Manifest, listing: Listing, request: Request) -> Plan:
+    gated = not changed_options(manifest.settings, request.settings, SHAPES_MODEL)
+    manifest = _with_options(manifest, request)
+    released, notes = [], []
+    if request.accept is not None:
+        drop = named(manifest, listing, request.accept)[0]
+        if drop.state == "accepted" and not listing.damaged:
+            notes.append(f"{printable(drop.name)} is already accepted.")
         else:
-            lost.append(drop.name)
+            stored = None if listing.damaged else drop.stored
+            manifest = admit(manifest, replace(drop, state="accepted", reason="", stored=stored))
+            released = [drop.name] if stored else []
+            gated = False
+    if request.forget is not None:
+        remembered = [drop for drop in named(manifest, listing, request.forget) if drop.state != "forgotten"]
+        if remembered:
+            manifest = admit(manifest, Drop(remembered[0].name, remembered[0].content, "forgotten"))
+        gated = False
+
+    holders = {listing.contents[file.name]: file for file in reversed(listing.files)}  # the first with each content
+    kept, arrivals = _sort_out(manifest, listing, holders)
+    skipped = _copies(manifest, listing, holders)
+    for name, original in skipped.items():
+        notes.append(f"Skipped {printable(name)}: it has the same content as {printable(original)}.")
+    files = {file.name: Seen(file.size, file.stamp, listing.contents[file.name]) for file in listing.files}
+    return Plan(replace(manifest, drops=tuple(kept), files=files), arrivals, released, skipped, gated, notes)
+
+
+def changed_options(before: Settings, after: Settings, names: Sequence[str]) -> list[str]:
+    return [name for name in names if before[name] != after[name]]
+
+
+def _with_options(manifest: Manifest, request: Request) -> Manifest:
+    changed = set(changed_options(manifest.settings, request.settings, SHAPES_ROWS))
+    if changed:
+        manifest = replace(manifest, encoding="")
+    if changed - {"seed", "test_size", "bad_rows"}:
+        manifest = replace(manifest, design=None)
+    if request.data is not None:
+        manifest = replace(manifest, data=request.data, options=request.settings.options())
+    return manifest
+
+
+def _sort_out(manifest: Manifest, listing: Listing, holders: dict[str, File]) -> tuple[list[Drop], list[Arrival]]:
+    """The drops that need no reading, under the names that their files now have, and the files to read."""
+    reencoding = not manifest.encoding
+    accepted = {drop.content: drop.state == "accepted" for drop in manifest.drops}
+    arrivals = {
+        content: Arrival(file, Drop(file.name, content, "accepted"), False) for content, file in holders.items()
+    }
+    kept, lost = [], []
+    for drop in manifest.drops:
+        if drop.content in holders and listing.contents.get(drop.name) != drop.content:
+            drop = replace(drop, name=holders[drop.content].name)
+        content = listing.contents.get(drop.name, "")
+        match action_for(drop, _file_state(drop, content, accepted), reencoding):
+            case Action.KEEP:
+                kept.append(replace(drop, stored=None) if reencoding else drop)
+                arrivals.pop(drop.content, None)
+            case Action.DELETE:
+                pass
+            case Action.READ_AGAIN:
+                arrivals[content] = Arrival(holders[content], replace(drop, content=content, stored=None), True)
+            case Action.REFUSE:
+                lost.append(drop.name)
     if lost:
         raise InputError(
             f"{counted(len(lost), 'drop')} must be read again, but DATA no longer has the files: {listed(lost, 4)}. "
             "Put them back, `lrpipe forget` them, or use a new workspace."
         )
-    return kept
+    return kept, sorted(arrivals.values(), key=lambda arrival: name_order(arrival.file.name))
 
 
-def _named(update: Update, name: str) -> list[Drop]:
+def _file_state(drop: Drop, content: str, accepted: dict[str, bool]) -> FileState:
+    if not content:
+        return FileState.GONE
+    if content == drop.content:
+        return FileState.PRESENT
+    if content not in accepted:
+        return FileState.REWRITTEN
+    return FileState.NOW_ACCEPTED if accepted[content] else FileState.NOW_SET_ASIDE
+
+
+def _copies(manifest: Manifest, listing: Listing, holders: dict[str, File]) -> dict[str, str]:
+    """Files that have newly come to repeat a drop or an earlier file, with its name."""
+    originals = {content: file.name for content, file in holders.items()}
+    originals |= {drop.content: drop.name for drop in manifest.drops}
+    seen = {name: file.content for name, file in manifest.files.items()}
+    new = {name: content for name, content in listing.contents.items() if seen.get(name) != content}
+    return {name: originals[content] for name, content in new.items() if originals[content] != name}
+
+
+def named(manifest: Manifest, listing: Listing, path: str) -> list[Drop]:
     """The drops under a name relative to DATA, or a path that ends in one. What the file now holds comes first."""
-    manifest, files = update.manifest, {file.name: file for file in find_files(update.manifest.data, False)}
-    names = {drop.name for drop in manifest.drops} | files.keys()
-    if (match := max((n for n in names if f"/{name}".endswith(f"/{n}")), key=len, default=None)) is None:
-        raise InputError(f"There is no drop named {printable(name)}. {suggestion(name, sorted(names))}")
-    content = _contents(update, [files[match]])[match] if match in files else None
-    drops = [drop for drop in manifest.drops if drop.name == match or drop.content == content]
-    if content and not drops:  # a file that no run has got through
-        drops = [Drop(match, content, "quarantined")]
-    return sorted(drops, key=lambda drop: drop.content == content)[::-1]
+    names = {drop.name for drop in manifest.drops} | listing.contents.keys()
+    name = max((name for name in names if f"/{path}".endswith(f"/{name}")), key=len, default=None)
+    if name is None:
+        raise InputError(f"There is no drop named {printable(path)}. {suggestion(path, sorted(names))}")
+    content = listing.contents.get(name, "")
+    drops = [drop for drop in reversed(manifest.drops) if drop.name == name or drop.content == content]
+    unread = Drop(name, content, "quarantined")  # stands for a file that no run has got through
+    return sorted(drops, key=lambda drop: drop.content != content) or [unread]
 
 
-def forget(update: Update, name: str) -> None:
-    """Take a drop out. Its stored rows go with the commit, and its content stays out until accepted."""
-    if drop := next((drop for drop in _named(update, name) if drop.state != "forgotten"), None):
-        admit(update.manifest, Drop(drop.name, drop.content, "forgotten"))
-    update.ungated = True
-
-
-def accept(update: Update, name: str) -> None:
-    """Let a quarantined or forgotten drop in, or have a damaged one read again."""
-    manifest, drop = update.manifest, _named(update, name)[0]
+def admit(manifest: Manifest, drop: Drop) -> Manifest:
+    """With `drop` as the latest arrival. An accepted one takes the place of the accepted one with its name."""
+    others = [other for other in manifest.drops if other.content != drop.content]
     if drop.state == "accepted":
-        try:
-            update.workspace.stored(manifest, drop).verify()
-            progress.note(f"{printable(drop.name)} is already accepted.")
-            return
-        except DamagedDrop:
-            update.workspace.unfinish(manifest, drop)
-            drop = replace(drop, stored=None)
-    elif drop.stored:
-        update.added.append(drop.name)
-    update.ungated = True
-    admit(manifest, replace(drop, state="accepted", reason=""))
-
-
-def admit(manifest: Manifest, drop: Drop) -> None:
-    """Record a drop as the latest arrival. An accepted one takes the place of the one with its name."""
-    manifest.drops = [
-        other
-        for other in manifest.drops
-        if other.content != drop.content and not (other.name == drop.name and other.state == drop.state == "accepted")
-    ]
-    manifest.drops.append(drop)
+        others = [other for other in others if other.name != drop.name or other.state != "accepted"]
+    return replace(manifest, drops=(*others, drop))

@@ -1,20 +1,29 @@
-"""Commits an update, and says what came of it."""
+"""Commits a retrain, and says what came of it."""
 
+import contextlib
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
+from lrpipe.compute import storage
+from lrpipe.data.pool import Totals
 from lrpipe.model.fitted import Fitted, encode_stored
 from lrpipe.model.record import Record
-from lrpipe.workspace.folder import MODEL, RECORD, REPORT
-from lrpipe.workspace.manifest import Version
-from lrpipe.workspace.update import Update
+from lrpipe.workspace.cache import Cached
+from lrpipe.workspace.folder import MODEL, RECORD, REPORT, Published
+from lrpipe.workspace.manifest import Manifest, Version
+from lrpipe.workspace.quarantine import Checked
+from lrpipe.workspace.session import Session
+from lrpipe.workspace.window import Window
+
+Status = Literal["published", "unchanged", "held"]
 
 
 class Outcome(msgspec.Struct, frozen=True):
     """The result of `run` or `retrain`. If nothing changed, it describes the live version."""
 
-    status: Literal["published", "unchanged", "held"]
+    status: Status
     workspace: str
     live: int
     model: Fitted
@@ -28,53 +37,59 @@ class Outcome(msgspec.Struct, frozen=True):
 
     def overview(self) -> dict[str, Any]:
         """What `--json` prints."""
-        record, drops = self.record, {"added": self.added, "quarantined": list(self.quarantined)}
-        overview: dict[str, Any] = msgspec.to_builtins(
-            {
-                "status": self.status,
-                "version": record.version,
-                "live_version": self.live,
-                "model": self.model.overview() | {"seconds": self.seconds},
-                "test": record.test,
-                "cross_validation": record.cross_validation,
-                "learning_curve": record.curve,
-                "drops": drops | {"reasons": self.quarantined, "skipped": list(self.skipped)},
-                "moved": record.moved,
-                "report": self.report,
-                "flow_run_id": self.flow_run_id,
-                "seconds": self.seconds,
-            }
-        )
-        return overview
+        drops = {"added": self.added, "quarantined": list(self.quarantined)}
+        overview = {
+            "status": self.status,
+            "version": self.record.version,
+            "live_version": self.live,
+            "model": self.model.overview() | {"seconds": self.seconds},
+            "test": self.record.test,
+            "cross_validation": self.record.cross_validation,
+            "learning_curve": self.record.curve,
+            "drops": drops | {"reasons": self.quarantined, "skipped": list(self.skipped)},
+            "moved": self.record.moved,
+            "report": self.report,
+            "flow_run_id": self.flow_run_id,
+            "seconds": self.seconds,
+        }
+        return dict(msgspec.to_builtins(overview))
 
 
-def publish(update: Update, model: Fitted, record: Record, report: str) -> Outcome:
+def publish(session: Session, window: Window, model: Fitted, record: Record, report: str) -> Outcome:
     files = {MODEL: encode_stored(model), RECORD: encode_stored(record), REPORT: report.encode()}
-    folder, checksums = update.workspace.write_version(record.version, files)
-    test_rmse = record.test.rmse if record.test else None
-    version = Version(
-        record.version, folder, record.created, model.rows, test_rmse, record.held, update.inputs, checksums
-    )
-    update.manifest.versions.append(version)
-    if not record.held:
-        update.manifest.live = version.number
-    update.commit()
-    return _outcome(update, "held" if record.held else "published", version, model, record)
+    folder, checksums = session.workspace.write_version(record.version, files)
+    rmse = record.test.rmse if record.test else None
+    version = Version(record.version, folder, record.created, model.rows, rmse, record.held, window.inputs, checksums)
+    manifest = window.checked.manifest
+    live = manifest.live if record.held else version.number
+    manifest = replace(manifest, versions=(*manifest.versions, version), live=live)
+    _commit(session, manifest, window.totals)
+    checked = replace(window.checked, manifest=manifest)
+    return _outcome(session, checked, "held" if record.held else "published", version, Published(model, record))
 
 
-def leave_unchanged(update: Update) -> Outcome:
-    assert update.live is not None
-    update.commit()
-    return _outcome(update, "unchanged", update.workspace.live(update.manifest), *update.live)
+def leave_unchanged(session: Session, checked: Checked) -> Outcome:
+    assert session.live is not None
+    _commit(session, checked.manifest, None)
+    return _outcome(session, checked, "unchanged", session.workspace.live(checked.manifest), session.live)
 
 
-def _outcome(
-    update: Update,
-    status: Literal["published", "unchanged", "held"],
-    version: Version,
-    model: Fitted,
-    record: Record,
-) -> Outcome:
-    workspace, drops = update.workspace, (update.added, update.skipped, update.quarantined)
-    live, report = workspace.live(update.manifest).number, workspace.version_url(version, REPORT)
-    return Outcome(status, workspace.url, live, model, record, *drops, report, update.seconds)
+def _commit(session: Session, manifest: Manifest, totals: Totals | None) -> None:
+    workspace, before = session.workspace, session.before
+    if manifest.forgotten - before.forgotten:
+        storage.remove(workspace.cache_url("totals"))  # its samples hold rows of the forgotten drop
+    if manifest != before:
+        workspace.commit(manifest)
+    if totals:  # after the commit, so that an interrupted run starts from the same cache
+        with contextlib.suppress(OSError):
+            Cached(workspace.cache_url("totals"), manifest.encoding).save(totals.to_arrays())
+    storage.remove(workspace.cache_url("checkpoint"))
+    workspace.sweep(manifest, released=frozenset(map(before.folder_of, before.drops)))
+
+
+def _outcome(session: Session, checked: Checked, status: Status, version: Version, shown: Published) -> Outcome:
+    workspace = session.workspace
+    live = workspace.live(checked.manifest).number
+    report = workspace.version_url(version, REPORT)
+    drops = checked.added, checked.skipped, checked.quarantined
+    return Outcome(status, workspace.url, live, shown.model, shown.record, *drops, report, session.seconds)

@@ -2,9 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import replace
 
 from lrpipe.compute import progress
@@ -17,55 +18,77 @@ from lrpipe.kernels.sampling import GROUPS
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.moments import Moments
 from lrpipe.model.fitted import Fitted
-from lrpipe.model.record import Record
 from lrpipe.options.conflicts import needing_complete_moments
-from lrpipe.workspace.manifest import Drop
-from lrpipe.workspace.plan import admit
-from lrpipe.workspace.update import Update
+from lrpipe.workspace.folder import Published, Workspace
+from lrpipe.workspace.ingest import Ingested
+from lrpipe.workspace.manifest import Drop, Manifest
+from lrpipe.workspace.plan import Arrival, Plan, admit
+from lrpipe.workspace.session import Session
 
 MAGNITUDE_LIMIT = 1.0  # on the move of a column's mean log10|x|
 ERROR_LIMIT = 3.0  # on the live model's RMSE, as a multiple of its usual one
 RECENT_DROPS = 12
-LEAST_ROWS = 30
+LEAST_ROWS = 30  # for an RMSE to count
 
 
-def screen(update: Update, drops: Sequence[Drop]) -> None:
-    manifest, first_run = update.manifest, not update.before.versions
-    known = {drop.content for drop in update.before.accepted}
-    with progress.timed(update.seconds, "ingest"):
-        # Drops that were accepted before come first, since the others are compared with them.
-        for drop in sorted(drops, key=lambda drop: drop.content not in update.trusted):
-            if drop.stored and not first_run and drop.content not in known:
-                drop = _checked(update, drop)
-            admit(manifest, drop)
-            if drop.state == "quarantined":
-                update.quarantined[drop.name] = drop.reason
-            elif drop.content not in known:
-                update.added.append(drop.name)
+class Checked(Struct, frozen=True):
+    manifest: Manifest  # with every drop in its final state
+    reference: Published | None  # the version to compare with
+    added: list[str]
+    skipped: dict[str, str]
+    quarantined: dict[str, str]  # new ones, and why
+    gated: bool
 
 
-def _checked(update: Update, drop: Drop) -> Drop:
-    trusted = drop.content in update.trusted
-    reason = "" if trusted else _rescaled(update, drop)
-    pool = update.pool_of([drop], [1.0])
-    if update.reference and pool.counts.any():
-        model, record = update.reference
+def check_drops(session: Session, plan: Plan, ingested: Ingested) -> Checked:
+    manifest = ingested.manifest
+    reference = _reference(session, manifest)
+    known = {drop.content for drop in session.before.accepted}
+    added = list(plan.released)
+    quarantined = {}
+    # Approved drops come first, since the others are compared with them.
+    for arrival in sorted(ingested.arrivals, key=lambda arrival: not arrival.approved):
+        drop = arrival.drop
+        if drop.stored and manifest.versions and drop.content not in known:
+            with progress.timed(session.seconds, "ingest"):
+                drop = _judged(session, manifest, reference, arrival)
+        manifest = admit(manifest, drop)
+        if drop.state == "quarantined":
+            quarantined[drop.name] = drop.reason
+        elif drop.content not in known:
+            added.append(drop.name)
+    return Checked(manifest, reference, added, plan.skipped, quarantined, plan.gated)
+
+
+def _reference(session: Session, manifest: Manifest) -> Published | None:
+    """The live version, unless a rollback has crossed a change of design."""
+    if session.live and session.live.model.design == manifest.design:
+        return session.live
+    newest = session.workspace.published(next((each for each in reversed(manifest.versions) if not each.held), None))
+    return newest if newest and newest.model.design == manifest.design else None
+
+
+def _judged(session: Session, manifest: Manifest, reference: Published | None, arrival: Arrival) -> Drop:
+    drop = arrival.drop
+    reason = "" if arrival.approved else _rescaled(session.workspace, manifest, drop)
+    if reference and drop.rows:
+        model = reference.model
+        pool = session.pool(admit(manifest, drop), {drop.content: 1.0})
         dataset = StoredDataset(pool, range(GROUPS))
         moments = dataset.moments
         rmse = math.sqrt(mean_deviance(model.linear, dataset))
         drop = replace(drop, arrival_rmse=rmse)
-        if not trusted and not reason:
-            reason = _too_wide(update, model, moments) or _misfit(
-                update, model, record, rmse, pool.sample(TRAINING).block
-            )
-        if not reason and (changes := list(_changes(model, drop, moments))):
+        if not arrival.approved:
+            reason = reason or _too_wide(session, model, moments)
+            reason = reason or _misfit(session.before, reference, rmse, pool.sample(TRAINING).block)
+        changes = [] if reason else list(_changes(model, drop, moments))
+        if changes:
             progress.note(f"{printable(drop.name)}: {'; '.join(changes)}.")
     return replace(drop, state="quarantined", reason=reason, implausible=True) if reason else drop
 
 
-def _rescaled(update: Update, drop: Drop) -> str:
+def _rescaled(workspace: Workspace, manifest: Manifest, drop: Drop) -> str:
     """A column whose size is unlike both its recent median and the last drop's, as after a change of units."""
-    workspace, manifest = update.workspace, update.manifest
     recent = [workspace.stored(manifest, each).magnitudes() for each in manifest.accepted[-RECENT_DROPS:]]
     for name, magnitude in workspace.stored(manifest, drop).magnitudes().items():
         if earlier := [each[name] for each in recent if name in each]:
@@ -76,26 +99,30 @@ def _rescaled(update: Update, drop: Drop) -> str:
     return ""
 
 
-def _too_wide(update: Update, model: Fitted, moments: Moments) -> str:
+def _too_wide(session: Session, model: Fitted, moments: Moments) -> str:
     """So many new levels that the settings could no longer be met, which would block every later drop."""
     basis = model.linear.basis
     new = sum(int((found < 0).sum()) for found in moments.basis.labels.maps_to(basis.labels))
-    if new and basis.size + new > update.limit and (option := needing_complete_moments(update.settings)):
-        return f"It has {counted(new, 'new level')}, too many for {option} within --memory {update.settings.resources.memory}."
+    option = needing_complete_moments(session.settings)
+    if new and option and basis.size + new > session.limit:
+        memory = session.settings.resources.memory
+        return f"It has {counted(new, 'new level')}, too many for {option} within --memory {memory}."
     return ""
 
 
-def _misfit(update: Update, model: Fitted, record: Record, rmse: float, sample: Block) -> str:
+def _misfit(before: Manifest, reference: Published, rmse: float, sample: Block) -> str:
     """The backstop: far larger errors than usual, on rows of a kind that the model has seen."""
+    model, record = reference.model, reference.record
     basis = model.linear.basis
     known = [each.rmse for each in (record.test, record.cross_validation) if each]
-    known += [drop.arrival_rmse or 0.0 for drop in update.before.accepted[-1:] if drop.implausible]
+    known += [drop.arrival_rmse or 0.0 for drop in before.accepted[-1:] if drop.implausible]
     usual = max(model.rmse, 1e-6 * model.predictor.spread[basis.target], *known)
     if rmse <= ERROR_LIMIT * usual:
         return ""
-    # New levels, first gaps and aliased terms that begin to vary explain an error without any fault in the drop.
-    codes = sample.recoded(basis.labels).codes[:, : len(basis.layout.multipliers)]
-    familiar = (codes >= 0).all(axis=1) & ~np.isnan(sample.values[:, np.flatnonzero(basis.indicators < 0)]).any(axis=1)
+    # New levels, first missing values and aliased terms that begin to vary explain an error with no fault in the drop.
+    codes = sample.recoded(basis.labels).codes[:, : len(basis.layout.multipliers)]  # (rows, factors)
+    never_missing = sample.values[:, np.flatnonzero(basis.indicators < 0)]  # (rows, numbers without an indicator)
+    familiar = (codes >= 0).all(axis=1) & ~np.isnan(never_missing).any(axis=1)  # (rows,)
     for j in np.flatnonzero(np.array(model.predictor.low[:-1]) == model.predictor.high[:-1]):
         familiar &= ~(np.abs(sample.values[:, j] - model.predictor.low[j]) > 0)
     if familiar.sum() < LEAST_ROWS:
@@ -110,27 +137,22 @@ def _misfit(update: Update, model: Fitted, record: Record, rmse: float, sample: 
 
 def _changes(model: Fitted, drop: Drop, moments: Moments) -> Iterator[str]:
     assert drop.stored is not None
-    design, p = model.design, model.predictor
+    design, predictor = model.design, model.predictor
     for j, variable in enumerate([*design.numeric, design.target]):
-        if (
-            p.spread[1 + j]
-            and moments.observed[j]
-            and abs(z := (moments.basis.shift[j] - p.shift[j]) / p.spread[1 + j]) > 3
-        ):
-            yield f"the mean of {variable.name} moved {z:+.1f} standard deviations"
-    rates = {
-        name: (count / drop.stored.rows, model.missing.get(name, 0) / model.rows)
-        for name, count in drop.stored.missing.items()
-    }
+        if predictor.spread[1 + j] and moments.observed[j]:
+            move = (moments.basis.shift[j] - predictor.shift[j]) / predictor.spread[1 + j]
+            if abs(move) > 3:
+                yield f"the mean of {variable.name} moved {move:+.1f} standard deviations"
+    missing = drop.stored.missing
+    rates = {name: (missing[name] / drop.rows, model.missing.get(name, 0) / model.rows) for name in missing}
     if unlabelled := drop.stored.dropped.get(NO_TARGET, 0):
-        rates[design.target.name] = (
-            unlabelled / (unlabelled + drop.stored.rows),
-            model.dropped.get(NO_TARGET, 0) / model.rows,
-        )
+        usual = model.dropped.get(NO_TARGET, 0) / model.rows
+        rates[design.target.name] = unlabelled / (unlabelled + drop.rows), usual
     for name, (now, before) in rates.items():
         if now > before + 0.2:
             yield f"{name} is missing in {min(now, 1):.0%} of the rows, up from {before:.0%}"
     for f, found in enumerate(moments.basis.labels.maps_to(model.linear.basis.labels)):
-        present = moments.tally[moments.basis.starts[f] - moments.basis.dense :][: len(found), 0] > 0
-        if len(new := moments.basis.labels.lists[f].filter((found < 0) & present)):
+        present = moments.tally[moments.basis.starts[f] - moments.basis.dense :][: len(found), 0] > 0  # (levels,)
+        new = moments.basis.labels.lists[f].filter((found < 0) & present)
+        if len(new):
             yield f"{design.factors[f].name} has {counted(len(new), 'new level')} ({listed(new, 3)})"

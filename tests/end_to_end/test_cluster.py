@@ -16,6 +16,7 @@ import pandas as pd
 import pytest
 import s3fs
 from helpers import BIN, ROOT, cli, cli_json, free_port, listening, retrain, run, started, table, wait_for, write
+from msgspec.structs import replace
 
 import lrpipe
 from lrpipe.errors import LrpipeError, is_transient
@@ -160,8 +161,8 @@ def test_a_killed_worker_changes_nothing(cluster, during, monkeypatch):
 def test_two_writers_cannot_both_commit(store):
     upload(store, table(), "race/1.parquet"), run("s3://bucket/race", "s3://bucket/ws-race", target="y")
     first, second = Workspace("s3://bucket/ws-race"), Workspace("s3://bucket/ws-race")
-    ours, theirs = first.read(), second.read()
-    ours.data, theirs.data = ["first"], ["second"]
+    ours = replace(first.read(), data=["first"])
+    theirs = replace(second.read(), data=["second"])
     first.commit(ours)
     with pytest.raises(LrpipeError, match="Another writer"):
         second.commit(theirs)

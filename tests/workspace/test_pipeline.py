@@ -15,7 +15,7 @@ from lrpipe.data.stored import StoredDataset
 from lrpipe.design.terms import choose_terms
 from lrpipe.fitting.curves import SIZES, curve_shares
 from lrpipe.linalg.labels import Labels
-from lrpipe.workspace.update import updating
+from lrpipe.workspace.session import open_session
 
 
 def numbered(rows, start=0):
@@ -88,13 +88,13 @@ def test_curves_equal_refits_on_the_same_rows(small_chunks):
     write(table(3000), "data/a.csv"), write(table(2000, 1), "data/b.csv")
     result = run(target="y", features="a,b")
     curve = result["learning_curve"]
-    with updating("ws", None, {}) as update:
-        dataset = StoredDataset(update.pool)
+    with open_session("ws", None, {}) as session:
+        dataset = StoredDataset(session.pool(session.before, {drop.content: 1.0 for drop in session.before.drops}))
 
         def rows(fold, share):
             return dataset.select([fold]).between(0, share).arrays(Labels())[0].compute()
 
-        terms = len(choose_terms(update.design, dataset.moments, False))
+        terms = len(choose_terms(dataset.design, dataset.moments, False))
         for i, share in enumerate(curve_shares(dataset.rows, terms, SIZES)):
             costs = []
             for k in range(5):

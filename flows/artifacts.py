@@ -33,13 +33,15 @@ def resource(url: str) -> dict[str, str]:
 @contextlib.contextmanager
 def notes_logged() -> Iterator[None]:
     """Copy the library's notes into the flow run's log."""
-    logger, level = get_run_logger(), progress.log.level
+    logger = get_run_logger()
+    level = progress.log.level
 
     class Forward(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             logger.log(record.levelno, "%s", record.getMessage())
 
-    progress.log.addHandler(handler := Forward())
+    handler = Forward()
+    progress.log.addHandler(handler)
     progress.log.setLevel(logging.INFO)
     try:
         yield
@@ -51,7 +53,9 @@ def notes_logged() -> Iterator[None]:
 def announce(outcome: Outcome) -> Any:
     """The flow's final state, whose result is what `--json` prints and a `summary` for people."""
     outcome = msgspec.structs.replace(outcome, flow_run_id=flow_run.id)
-    record, key, summary = outcome.record, workspace_key(outcome.workspace), outcome_summary(outcome)
+    record = outcome.record
+    key = workspace_key(outcome.workspace)
+    summary = outcome_summary(outcome)
     for name, reason in outcome.quarantined.items():
         emit_event("lrpipe.drop.quarantined", resource(outcome.workspace), payload={"drop": name, "reason": reason})
     if outcome.status != "unchanged":
@@ -59,11 +63,7 @@ def announce(outcome: Outcome) -> Any:
         # An indented block shows every character as itself, whatever a column is named.
         block = "\n".join(f"    {line}" for line in summary.split("\n"))
         create_markdown_artifact(block, f"{key}-summary", f"Summary of version {record.version}")
-        metrics = {
-            "version": record.version,
-            "training rows": outcome.model.rows,
-            "training rmse": outcome.model.rmse,
-        }
+        metrics = {"version": record.version, "training rows": outcome.model.rows, "training rmse": outcome.model.rmse}
         metrics |= {f"test {name}": value for name, value in msgspec.to_builtins(record.test or {}).items()}
         table = [{"metric": name, "value": value} for name, value in metrics.items()]
         create_table_artifact(table, f"{key}-metrics", f"Metrics of version {record.version}")
@@ -74,7 +74,7 @@ def announce(outcome: Outcome) -> Any:
     return Completed(name=name, message=message, data=outcome.overview() | {"summary": summary})
 
 
-def scored(counts: dict[str, Any]) -> dict[str, Any]:
+def announce_predictions(counts: dict[str, Any]) -> dict[str, Any]:
     table = [{"metric": name, "value": printable(str(value))} for name, value in counts.items()]
     create_table_artifact(table, f"{workspace_key(counts['out'])}-predictions", "Predictions written")
     return counts

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import secrets
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,15 +18,14 @@ from tzlocal import get_localzone_name
 
 from lrpipe.compute import progress
 from lrpipe.errors import InputError, quoted
-from lrpipe.readers.files import find_files
-from lrpipe.workspace.folder import Workspace
+from lrpipe.readers.files import File, find_files
+from lrpipe.workspace.folder import Workspace, error_text
 
-from . import server
+from . import embedded_server
+from .artifacts import resource, workspace_key
 from .pipeline import retrain
-from .signals import resource, workspace_key
 
 ARRIVED = "lrpipe.files.arrived"
-DEFAULT_PORT = 4200
 RESEND_SECONDS = 600
 
 
@@ -55,52 +53,43 @@ def _watch(workspace: Workspace) -> None:
     Comparing listings works on every file system and object store. A run takes whatever is pending,
     so a burst needs one event; if its run fails, the event is sent again later.
     """
-    previous: set[tuple[str, int, str]] = set()
-    sent: dict[tuple[str, int, str], float] = {}
+    previous: set[File] = set()
+    sent: dict[File, float] = {}
     while True:
         started = time.monotonic()
         try:
             manifest = workspace.read()
-            seen = {(name, each.size, each.stamp) for name, each in manifest.files.items()}
-            pending = {(f.name, f.size, f.stamp) for f in find_files(manifest.data, required=False)} - seen
+            pending = set(manifest.unseen(find_files(manifest.data, required=False)))
             sent = {file: at for file, at in sent.items() if started - at < RESEND_SECONDS}
             if settled := (pending & previous) - sent.keys():
                 emit_event(ARRIVED, resource(workspace.url), payload={"files": len(settled)})
                 sent |= dict.fromkeys(settled, started)
             previous = pending
         except Exception as error:  # the folder may be away for a while; watching must go on
-            progress.note(f"Cannot look for new files: {error}")
+            progress.note(f"Cannot look for new files: {error_text(error)}")
             time.sleep(10)
         time.sleep(max(0.5, 10 * (time.monotonic() - started)))
 
 
 @contextlib.contextmanager
 def _api(url: str, port: int | None, say: Callable[[str], None]) -> Iterator[None]:
-    if server.configured_api():
+    settings = get_current_settings()
+    if settings.api.url:
         if port is not None:
             raise InputError("--port is for a server that lrpipe starts, but PREFECT_API_URL names one already.")
-        server.check_reachable()
-        yield
+        with embedded_server.prefect_api():
+            yield
         return
-    home = get_current_settings().home / "lrpipe"
+    home = settings.home / "lrpipe"
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    secret, database = home / "password", home / f"{workspace_key(url)}.db"
+    secret = home / "password"
     if not secret.exists():
         secret.touch(mode=0o600)
         secret.write_text(f"lrpipe:{secrets.token_urlsafe(18)}")
-    with server.running_server(
-        database, _free_port() if port is None else port, secret.read_text().strip(), True
-    ) as address:
+    database = home / f"{workspace_key(url)}.db"
+    with embedded_server.running(database, port, secret.read_text().strip(), full=True) as address:
         say(f"Prefect UI: {address}\nIts password is in {secret}")
         yield
-
-
-def _free_port() -> int:
-    try:
-        socket.create_server((server.HOST, DEFAULT_PORT)).close()
-    except OSError:
-        return 0
-    return DEFAULT_PORT
 
 
 def serve(location: str, cron: str | None, watch: bool, port: int | None, say: Callable[[str], None]) -> None:
