@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from prefect.client.schemas.schedules import CronSchedule
-from prefect.deployments.runner import RunnerDeployment
 from prefect.events import DeploymentEventTrigger, emit_event
 from prefect.runner import Runner
 from prefect.settings import get_current_settings
@@ -29,15 +28,13 @@ ARRIVED = "lrpipe.files.arrived"
 RESEND_SECONDS = 600
 
 
-def _deployment(url: str, kind: str, **when: Any) -> RunnerDeployment:
-    deployment = retrain.to_deployment(
+def _deployment(url: str, kind: str, **when: Any) -> Any:
+    return retrain.to_deployment(
         name=f"{workspace_key(url)}-{kind}",
         parameters={"workspace": url},
         entrypoint_type=EntrypointType.MODULE_PATH,
         **when,
     )
-    assert isinstance(deployment, RunnerDeployment)
-    return deployment
 
 
 def _schedule(cron: str) -> CronSchedule:
@@ -72,15 +69,9 @@ def _watch(workspace: Workspace) -> None:
 
 
 @contextlib.contextmanager
-def _api(url: str, port: int | None, say: Callable[[str], None]) -> Iterator[None]:
-    settings = get_current_settings()
-    if settings.api.url:
-        if port is not None:
-            raise InputError("--port is for a server that lrpipe starts, but PREFECT_API_URL names one already.")
-        with embedded_server.prefect_api():
-            yield
-        return
-    home = settings.home / "lrpipe"
+def _own_server(url: str, port: int | None, say: Callable[[str], None]) -> Iterator[None]:
+    """A full server, whose password and history outlast it."""
+    home = get_current_settings().home / "lrpipe"
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
     secret = home / "password"
     if not secret.exists():
@@ -97,7 +88,10 @@ def serve(location: str, cron: str | None, watch: bool, port: int | None, say: C
     workspace = Workspace(location)
     workspace.read()
     schedule = None if cron is None else _schedule(cron)
-    with _api(workspace.url, port, say):
+    configured = get_current_settings().api.url
+    if configured and port is not None:
+        raise InputError("--port is for a server that lrpipe starts, but PREFECT_API_URL names one already.")
+    with embedded_server.prefect_api() if configured else _own_server(workspace.url, port, say):
         runner = Runner(name=f"lrpipe-{workspace_key(workspace.url)}", query_seconds=1, prefetch_seconds=1, limit=1)
         reasons = []
         if schedule:

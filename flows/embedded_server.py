@@ -9,10 +9,8 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from unittest import mock
 
 import prefect.context
-import uvicorn
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import get_current_settings
@@ -21,16 +19,6 @@ from lrpipe.errors import InputError, LrpipeError
 
 HOST = "127.0.0.1"
 DEFAULT_PORT = 4200
-
-
-def _check_reachable() -> None:
-    with prefect.get_client(sync_client=True) as client:
-        problem = client.api_healthcheck()
-    if problem:
-        raise InputError(
-            f"Cannot reach the Prefect server that PREFECT_API_URL names ({type(problem).__name__}). "
-            "Start it, or unset PREFECT_API_URL to use the embedded one."
-        )
 
 
 @contextlib.contextmanager
@@ -52,24 +40,30 @@ def _configured(database: Path, origin: str, password: str, full: bool) -> Itera
     }
     variables = {f"PREFECT_{name}": value for name, value in settings.items()}
     variables["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), HOST]))
-    with mock.patch.dict(os.environ, variables):
-        context = prefect.context.root_settings_context()
-        with mock.patch.object(prefect.context, "GLOBAL_SETTINGS_CONTEXT", context):
-            yield
+    replaced = {name: os.environ[name] for name in variables if name in os.environ}
+    context = prefect.context.GLOBAL_SETTINGS_CONTEXT
+    os.environ.update(variables)
+    try:
+        prefect.context.refresh_global_settings_context()
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(replaced)
+        prefect.context.GLOBAL_SETTINGS_CONTEXT = context
 
 
 def _create_tables(database: Path) -> None:
     """For a database that serves one run: Prefect's migrations would take seconds to reach the same tables."""
-    from prefect.server.database.orm_models import Base
-    from sqlalchemy import create_engine
-    from sqlalchemy.schema import CreateIndex, CreateTable
+    from prefect.server.database import orm_models
+    from sqlalchemy import create_engine, schema
 
     with create_engine(f"sqlite:///{database}").begin() as connection:
         connection.exec_driver_sql("PRAGMA synchronous = OFF")
-        for table in Base.metadata.tables.values():
-            connection.execute(CreateTable(table))
+        for table in orm_models.Base.metadata.tables.values():
+            connection.execute(schema.CreateTable(table))
             for index in (index for index in table.indexes if index.unique):
-                connection.execute(CreateIndex(index, if_not_exists=True))
+                connection.execute(schema.CreateIndex(index, if_not_exists=True))
 
 
 def _listen(port: int | None) -> socket.socket:
@@ -86,12 +80,15 @@ def _listen(port: int | None) -> socket.socket:
 @contextlib.contextmanager
 def running(database: Path, port: int | None, password: str, full: bool) -> Iterator[str]:
     """Serve on loopback behind `password`. Only a `full` server has the UI, schedules and automations."""
+    import uvicorn
+    from prefect.server.api.server import create_app
+    from prefect.server.database.dependencies import temporary_database_config
+
     listener = _listen(port)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     origin = f"http://{HOST}:{listener.getsockname()[1]}"
-    with _configured(database, origin, password, full):
-        from prefect.server.api.server import create_app
-
+    # Prefect keeps to the first database that it opens, unless told to forget it.
+    with _configured(database, origin, password, full), temporary_database_config(None):
         if not full:
             _create_tables(database)
         # Background services belong to the lifespan. One run needs none, and they take a second to start.
@@ -124,7 +121,12 @@ def prefect_api() -> Iterator[None]:
     """The configured server, or else an embedded one that keeps no history."""
     with contextlib.ExitStack() as stack:
         if get_current_settings().api.url:
-            _check_reachable()
+            problem = stack.enter_context(prefect.get_client(sync_client=True)).api_healthcheck()
+            if problem:
+                raise InputError(
+                    f"Cannot reach the Prefect server that PREFECT_API_URL names ({type(problem).__name__}). "
+                    "Start it, or unset PREFECT_API_URL to use the embedded one."
+                )
             stack.callback(_drain)
         else:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="lrpipe-", ignore_cleanup_errors=True))

@@ -89,16 +89,15 @@ def _update(workspace, data, options, accept=None, forget=None):
     """The flows' own pipeline, with plain calls in place of Prefect tasks and without the pictures."""
     from unittest import mock
 
-    from lrpipe_flows import tasks
-    from prefect import Task
+    from lrpipe_flows import pipeline
 
     with (
-        mock.patch.object(Task, "__call__", lambda task, *arguments: task.fn(*arguments)),
+        mock.patch.object(pipeline, "step", lambda name, function: function),
         mock.patch("lrpipe.report.figures.pictures", lambda *arguments: [])
         if not options.pop("pictures", False)
         else contextlib.nullcontext(),
     ):
-        return tasks.update_workspace(str(workspace), data, options, accept, forget).overview()
+        return pipeline.update_workspace(str(workspace), data, options, accept, forget).overview()
 
 
 def run(data="data", workspace="ws", **options):

@@ -1,5 +1,6 @@
 """Commands that work on a workspace. Those that train start a Prefect flow."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,19 @@ from lrpipe.options.parsing import given_options, make_settings
 
 from .options import TRAINING, as_json, config, example, print_json, settings_options
 
-workspace_argument = click.argument("workspace")
 resources = settings_options(("memory", "threads", "scheduler"))
+
+
+def _workspace_command(*examples: str) -> Callable[[Callable[..., Any]], click.Command]:
+    """A command whose first argument is a workspace, and which takes --json."""
+    return lambda function: as_json(click.command(epilog=example(*examples))(click.argument("workspace")(function)))
+
+
+def _show(as_json: bool, facts: object, text: str) -> None:
+    if as_json:
+        print_json(facts)
+    else:
+        click.echo(text)
 
 
 def _start(flow: str, as_json: bool, **parameters: Any) -> int:
@@ -22,17 +34,14 @@ def _start(flow: str, as_json: bool, **parameters: Any) -> int:
     with prefect_api():
         result = getattr(pipeline, flow)(**parameters)
     summary = result.pop("summary")
-    if as_json:
-        print_json(result)
-    else:
-        click.echo(summary)
+    _show(as_json, result, summary)
     return 3 if result["status"] == "held" or result["drops"]["quarantined"] else 0
 
 
 def _retrain(workspace: str, as_json: bool, **parameters: Any) -> int:
     from lrpipe.workspace.folder import Workspace
 
-    Workspace(workspace).read()
+    Workspace(workspace).read()  # so that a wrong path is reported before Prefect starts
     return _start("retrain", as_json, workspace=storage.absolute(workspace), **parameters)
 
 
@@ -70,17 +79,15 @@ def run(data: tuple[str, ...], workspace: str, as_json: bool, **options: Any) ->
     return _start("train", as_json, data=entries, workspace=storage.absolute(workspace), **given)
 
 
-@click.command(epilog=example("lrpipe retrain ws"))
-@workspace_argument
+@_workspace_command("lrpipe retrain ws")
 @resources
-@as_json
 def retrain(workspace: str, as_json: bool, **options: Any) -> int:
     """Learn whatever is new or changed in a workspace's data."""
     return _retrain(workspace, as_json, **options)
 
 
 @click.command(epilog=example("lrpipe serve ws --watch --cron '0 6 * * *'"))
-@workspace_argument
+@click.argument("workspace")
 @click.option("--cron", metavar="EXPR", help="Retrain on this schedule, in local time.")
 @click.option("--watch", is_flag=True, help="Retrain when a file arrives. The default without --cron.")
 @click.option("--port", type=click.IntRange(0, 65535), help="Of the server that it starts. Default: 4200 if free.")
@@ -91,42 +98,29 @@ def serve(workspace: str, cron: str | None, watch: bool, port: int | None) -> No
     serve(workspace, cron, watch or cron is None, port, click.echo)
 
 
-@click.command(epilog=example("lrpipe status ws"))
-@workspace_argument
-@as_json
+@_workspace_command("lrpipe status ws")
 def status(workspace: str, as_json: bool) -> None:
     """Show a workspace's drops and versions."""
     from lrpipe.report.terminal import status_summary
-    from lrpipe.workspace import admin
-    from lrpipe.workspace.folder import Workspace
+    from lrpipe.workspace import admin, folder
 
-    found = admin.status(Workspace(workspace))
-    if as_json:
-        print_json(found)
-    else:
-        click.echo(status_summary(found))
+    found = admin.status(folder.Workspace(workspace))
+    _show(as_json, found, status_summary(found))
 
 
-@click.command(epilog=example("lrpipe verify ws"))
-@workspace_argument
-@as_json
+@_workspace_command("lrpipe verify ws")
 def verify(workspace: str, as_json: bool) -> None:
     """Check every checksum in a workspace."""
-    from lrpipe.workspace import admin
-    from lrpipe.workspace.folder import Workspace
+    from lrpipe.workspace import admin, folder
 
-    counts = admin.verify(Workspace(workspace))
-    if as_json:
-        print_json(counts)
-    else:
-        click.echo(f"All is intact: {', '.join(counted(count, name[:-1]) for name, count in counts.items())}.")
+    counts = admin.verify(folder.Workspace(workspace))
+    intact = ", ".join(counted(count, name[:-1]) for name, count in counts.items())
+    _show(as_json, counts, f"All is intact: {intact}.")
 
 
-@click.command(epilog=example("lrpipe accept ws trips-2024-03.csv"))
-@workspace_argument
+@_workspace_command("lrpipe accept ws trips-2024-03.csv")
 @click.argument("drop")
 @resources
-@as_json
 def accept(workspace: str, drop: str, as_json: bool, **options: Any) -> int:
     """Let a quarantined or forgotten drop in, and retrain.
 
@@ -135,11 +129,9 @@ def accept(workspace: str, drop: str, as_json: bool, **options: Any) -> int:
     return _retrain(workspace, as_json, accept=drop, **options)
 
 
-@click.command(epilog=example("lrpipe forget ws trips-2024-03.csv"))
-@workspace_argument
+@_workspace_command("lrpipe forget ws trips-2024-03.csv")
 @click.argument("drop")
 @resources
-@as_json
 def forget(workspace: str, drop: str, as_json: bool, **options: Any) -> int:
     """Delete a drop's stored rows, and retrain without it.
 
@@ -148,23 +140,17 @@ def forget(workspace: str, drop: str, as_json: bool, **options: Any) -> int:
     return _retrain(workspace, as_json, forget=drop, **options)
 
 
-@click.command(epilog=example("lrpipe rollback ws", "lrpipe rollback ws 3"))
-@workspace_argument
+@_workspace_command("lrpipe rollback ws", "lrpipe rollback ws 3")
 @click.argument("version", type=int, required=False)
-@as_json
 def rollback(workspace: str, version: int | None, as_json: bool) -> None:
     """Make another version live, until new data arrives.
 
     By default, the one before the live version. A held version can be made live this way too.
     """
-    from lrpipe.workspace import admin
-    from lrpipe.workspace.folder import Workspace
+    from lrpipe.workspace import admin, folder
 
-    live = admin.rollback(Workspace(workspace), version)
-    if as_json:
-        print_json({"version": live})
-    else:
-        click.echo(f"Version {live} is live in {printable(workspace)}, until new data arrives.")
+    live = admin.rollback(folder.Workspace(workspace), version)
+    _show(as_json, {"version": live}, f"Version {live} is live in {printable(workspace)}, until new data arrives.")
 
 
 FIRST = [demo, run, retrain, serve]

@@ -1,6 +1,5 @@
 """Looking at a workspace, checking it, and choosing its live version. None of this trains."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -50,7 +49,7 @@ def verify(workspace: Workspace) -> dict[str, int]:
     with workspace.writing():  # a writer may be deleting what its commit has released
         manifest = workspace.read()
         drops = [workspace.stored(manifest, drop) for drop in manifest.drops if drop.stored]
-        checks: list[Callable[[], object]] = [drop.verify for drop in drops]
+        checks: list[partial[object]] = [partial(drop.verify) for drop in drops]
         checks += [partial(workspace.version_file, v, name) for v in manifest.versions for name in v.checksums]
         rows = sum(drop.rows for drop in manifest.drops)
         with progress.activity("Verifying", rows):
@@ -75,8 +74,8 @@ def rollback(workspace: Workspace, number: int | None) -> int:
                 raise InputError(f"Version {live} is the earliest, so there is nothing to roll back to.")
         if (version := manifest.version(number)) is None:
             raise InputError(f"There is no version {number}. {workspace.shown} has 1 to {len(manifest.versions)}.")
-        workspace.model(version)
-        if names := [drop.name for drop in workspace.record(version).drops if drop.content in manifest.forgotten]:
+        drops = workspace.published(version).record.drops  # which refuses a damaged version
+        if names := [drop.name for drop in drops if drop.content in manifest.forgotten]:
             progress.note(f"Version {number} has learned from {listed(names)}, which you have since had forgotten.")
         workspace.commit(replace(manifest, live=number))
     return number

@@ -171,16 +171,8 @@ class Workspace:
         place = storage.shown(self.version_url(version, MODEL))
         return decode_stored(self.version_file(version, MODEL), Fitted, MODEL_FORMAT, MODEL_VERSION, place)
 
-    def record(self, version: Version) -> Record:
-        return msgspec.json.decode(self.version_file(version, RECORD), type=Record)
-
-    def published(self, version: Version | None) -> Published | None:
-        """None, with a note, if it is damaged: a new version can be made without it."""
-        try:
-            return Published(self.model(version), self.record(version)) if version else None
-        except InputError as error:
-            progress.note(error_text(error))
-            return None
+    def published(self, version: Version) -> Published:
+        return Published(self.model(version), msgspec.json.decode(self.version_file(version, RECORD), type=Record))
 
     def live(self, manifest: Manifest) -> Version:
         if (version := manifest.version(manifest.live)) is None:

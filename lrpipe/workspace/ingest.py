@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from lrpipe.compute import progress
@@ -11,7 +10,7 @@ from lrpipe.data.gathering import plan_memory
 from lrpipe.data.store import Shuffle, store_drops
 from lrpipe.design.design import needs_of
 from lrpipe.design.encoder import Tally
-from lrpipe.errors import InputError
+from lrpipe.errors import InputError, printable
 from lrpipe.model.output import write_bad_rows
 from lrpipe.options.groups import SHAPES_ROWS
 from lrpipe.readers.origins import parts_by_origin
@@ -26,15 +25,15 @@ from lrpipe.workspace.session import Session
 Results = dict[str, tuple[Drop, Contents | InputError]]  # by content
 
 
-class Ingested(Struct, frozen=True):
-    manifest: Manifest  # the plan's, with the design and the encoding settled
-    arrivals: list[Arrival]  # each stored or else quarantined, and not yet checked
+def ingest(session: Session, plan: Plan) -> Plan:
+    """The plan with its design settled, and each arrival stored or else quarantined.
 
-
-def ingest(session: Session, plan: Plan) -> Ingested:
-    """An approved file that cannot be read is an error. So is having none that can, in `run` or with no other drop."""
+    An approved file that cannot be read is an error. So is having none that can, in `run` or with no other drop.
+    """
+    for name, original in plan.skipped.items():
+        progress.note(f"Skipped {printable(name)}: it has the same content as {printable(original)}.")
     if not plan.arrivals:
-        return Ingested(plan.manifest, [])
+        return plan
     with progress.timed(session.seconds, "ingest"):
         manifest, results = _design_and_store(session, plan, plan.arrivals)
     files = dict(manifest.files)
@@ -57,7 +56,7 @@ def ingest(session: Session, plan: Plan) -> Ingested:
     attended = session.request.data is not None
     if len(errors) == len(plan.arrivals) and (not manifest.accepted or (attended and arrivals)):
         raise errors[0]
-    return Ingested(replace(manifest, files=files), arrivals)
+    return replace(plan, manifest=replace(manifest, files=files), arrivals=arrivals)
 
 
 def _design_and_store(session: Session, plan: Plan, arrivals: list[Arrival]) -> tuple[Manifest, Results]:
@@ -108,11 +107,9 @@ def _store(session: Session, plan: Plan, arrivals: list[Arrival], reading: plann
         jobs[drop] = Shuffle(drop.name, url, scratch, design.layout, parts, session.limit, profiled)
     tallies = {}
     for drop, stored in zip(jobs, store_drops(list(jobs.values()), workspace.url, engine)):
-        if isinstance(stored, InputError):
-            results[drop.content] = drop, stored
-        else:
-            contents, tallies[jobs[drop].url] = stored
-            results[drop.content] = drop, contents
+        results[drop.content] = drop, stored if isinstance(stored, InputError) else stored[0]
+        if not isinstance(stored, InputError):
+            tallies[jobs[drop].url] = stored[1]
     guesses.check_levels(Tally.sum(tallies.values()))
     for url, tally in tallies.items():
         write_bad_rows(tally, f"{url}/bad-rows.csv")

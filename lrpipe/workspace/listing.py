@@ -1,10 +1,8 @@
 """Looks at the data's files, so that planning need not."""
 
-from msgspec.structs import replace
-
 from lrpipe.compute import progress, storage
 from lrpipe.data.drop import DamagedDrop
-from lrpipe.errors import listed
+from lrpipe.errors import listed, printable
 from lrpipe.readers.contents import segment_hashes
 from lrpipe.readers.files import find_files
 from lrpipe.workspace.folder import digest
@@ -33,5 +31,6 @@ def list_files(session: Session) -> Listing:
             workspace.stored(manifest, drop).verify()
         except DamagedDrop:
             workspace.unfinish(manifest, drop)  # or ingest would take it for the work of an interrupted run
-            return replace(listing, damaged=True)
+            return Listing(listing.files, listing.contents, damaged=True)
+        progress.note(f"{printable(drop.name)} is already accepted.")
     return listing

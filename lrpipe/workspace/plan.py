@@ -32,12 +32,14 @@ class Arrival(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True):
-    manifest: Manifest  # with the drops that need no reading. The commit deletes the rows of all others
-    arrivals: list[Arrival]  # to read, in name order
-    released: list[str]  # drops that `accept` lets in with the rows that they have stored
+    """Ingest and the check each return a new one, until every arrival is in the manifest and it can be committed."""
+
+    manifest: Manifest  # the commit deletes the rows of every drop that it lacks
+    arrivals: list[Arrival]  # in name order
+    added: list[str]
     skipped: dict[str, str]  # copies, and the drop that each repeats
     gated: bool  # False if the user asked for the change
-    notes: list[str]
+    quarantined: dict[str, str] = {}  # new ones, and why
 
 
 class FileState(Enum):
@@ -85,15 +87,13 @@ def action_for(drop: Drop, file: FileState, reencoding: bool) -> Action:
 def plan(manifest: Manifest, listing: Listing, request: Request) -> Plan:
     gated = not changed_options(manifest.settings, request.settings, SHAPES_MODEL)
     manifest = _with_options(manifest, request)
-    released, notes = [], []
+    added = []
     if request.accept is not None:
         drop = named(manifest, listing, request.accept)[0]
-        if drop.state == "accepted" and not listing.damaged:
-            notes.append(f"{printable(drop.name)} is already accepted.")
-        else:
+        if drop.state != "accepted" or listing.damaged:
             stored = None if listing.damaged else drop.stored
             manifest = admit(manifest, replace(drop, state="accepted", reason="", stored=stored))
-            released = [drop.name] if stored else []
+            added = [drop.name] if stored else []
             gated = False
     if request.forget is not None:
         remembered = [drop for drop in named(manifest, listing, request.forget) if drop.state != "forgotten"]
@@ -104,10 +104,8 @@ def plan(manifest: Manifest, listing: Listing, request: Request) -> Plan:
     holders = {listing.contents[file.name]: file for file in reversed(listing.files)}  # the first with each content
     kept, arrivals = _sort_out(manifest, listing, holders)
     skipped = _copies(manifest, listing, holders)
-    for name, original in skipped.items():
-        notes.append(f"Skipped {printable(name)}: it has the same content as {printable(original)}.")
     files = {file.name: Seen(file.size, file.stamp, listing.contents[file.name]) for file in listing.files}
-    return Plan(replace(manifest, drops=tuple(kept), files=files), arrivals, released, skipped, gated, notes)
+    return Plan(replace(manifest, drops=tuple(kept), files=files), arrivals, added, skipped, gated)
 
 
 def changed_options(before: Settings, after: Settings, names: Sequence[str]) -> list[str]:

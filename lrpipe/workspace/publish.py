@@ -12,18 +12,16 @@ from lrpipe.model.fitted import Fitted, encode_stored
 from lrpipe.model.record import Record
 from lrpipe.workspace.cache import Cached
 from lrpipe.workspace.folder import MODEL, RECORD, REPORT, Published
-from lrpipe.workspace.manifest import Manifest, Version
-from lrpipe.workspace.quarantine import Checked
+from lrpipe.workspace.manifest import Version
+from lrpipe.workspace.plan import Plan
 from lrpipe.workspace.session import Session
-from lrpipe.workspace.window import Window
-
-Status = Literal["published", "unchanged", "held"]
+from lrpipe.workspace.window import Window, inputs_of
 
 
 class Outcome(msgspec.Struct, frozen=True):
     """The result of `run` or `retrain`. If nothing changed, it describes the live version."""
 
-    status: Status
+    status: Literal["published", "unchanged", "held"]
     workspace: str
     live: int
     model: Fitted
@@ -59,23 +57,18 @@ def publish(session: Session, window: Window, model: Fitted, record: Record, rep
     files = {MODEL: encode_stored(model), RECORD: encode_stored(record), REPORT: report.encode()}
     folder, checksums = session.workspace.write_version(record.version, files)
     rmse = record.test.rmse if record.test else None
-    version = Version(record.version, folder, record.created, model.rows, rmse, record.held, window.inputs, checksums)
-    manifest = window.checked.manifest
+    manifest = window.plan.manifest
+    inputs = inputs_of(manifest, session.settings)
+    version = Version(record.version, folder, record.created, model.rows, rmse, record.held, inputs, checksums)
     live = manifest.live if record.held else version.number
     manifest = replace(manifest, versions=(*manifest.versions, version), live=live)
-    _commit(session, manifest, window.totals)
-    checked = replace(window.checked, manifest=manifest)
-    return _outcome(session, checked, "held" if record.held else "published", version, Published(model, record))
+    outcome = commit(session, replace(window.plan, manifest=manifest), Published(model, record), window.totals)
+    return replace(outcome, status="held" if record.held else "published")
 
 
-def leave_unchanged(session: Session, checked: Checked) -> Outcome:
-    assert session.live is not None
-    _commit(session, checked.manifest, None)
-    return _outcome(session, checked, "unchanged", session.workspace.live(checked.manifest), session.live)
-
-
-def _commit(session: Session, manifest: Manifest, totals: Totals | None) -> None:
-    workspace, before = session.workspace, session.before
+def commit(session: Session, plan: Plan, shown: Published, totals: Totals | None = None) -> Outcome:
+    """Make the plan's manifest the workspace's, and delete what it no longer refers to. `shown` is for the outcome."""
+    workspace, before, manifest = session.workspace, session.before, plan.manifest
     if manifest.forgotten - before.forgotten:
         storage.remove(workspace.cache_url("totals"))  # its samples hold rows of the forgotten drop
     if manifest != before:
@@ -85,11 +78,7 @@ def _commit(session: Session, manifest: Manifest, totals: Totals | None) -> None
             Cached(workspace.cache_url("totals"), manifest.encoding).save(totals.to_arrays())
     storage.remove(workspace.cache_url("checkpoint"))
     workspace.sweep(manifest, released=frozenset(map(before.folder_of, before.drops)))
-
-
-def _outcome(session: Session, checked: Checked, status: Status, version: Version, shown: Published) -> Outcome:
-    workspace = session.workspace
-    live = workspace.live(checked.manifest).number
-    report = workspace.version_url(version, REPORT)
-    drops = checked.added, checked.skipped, checked.quarantined
-    return Outcome(status, workspace.url, live, shown.model, shown.record, *drops, report, session.seconds)
+    live = workspace.live(manifest).number
+    report = workspace.version_url(manifest.versions[shown.record.version - 1], REPORT)
+    drops = plan.added, plan.skipped, plan.quarantined
+    return Outcome("unchanged", workspace.url, live, shown.model, shown.record, *drops, report, session.seconds)

@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Iterator
 
 import numpy as np
-from msgspec import Struct
 from msgspec.structs import replace
 
 from lrpipe.compute import progress
@@ -20,7 +19,6 @@ from lrpipe.linalg.moments import Moments
 from lrpipe.model.fitted import Fitted
 from lrpipe.options.conflicts import needing_complete_moments
 from lrpipe.workspace.folder import Published, Workspace
-from lrpipe.workspace.ingest import Ingested
 from lrpipe.workspace.manifest import Drop, Manifest
 from lrpipe.workspace.plan import Arrival, Plan, admit
 from lrpipe.workspace.session import Session
@@ -31,44 +29,28 @@ RECENT_DROPS = 12
 LEAST_ROWS = 30  # for an RMSE to count
 
 
-class Checked(Struct, frozen=True):
-    manifest: Manifest  # with every drop in its final state
-    reference: Published | None  # the version to compare with
-    added: list[str]
-    skipped: dict[str, str]
-    quarantined: dict[str, str]  # new ones, and why
-    gated: bool
-
-
-def check_drops(session: Session, plan: Plan, ingested: Ingested) -> Checked:
-    manifest = ingested.manifest
-    reference = _reference(session, manifest)
+def check_drops(session: Session, plan: Plan) -> Plan:
+    """The plan with its stored arrivals in the manifest, as accepted or quarantined."""
+    manifest = plan.manifest
     known = {drop.content for drop in session.before.accepted}
-    added = list(plan.released)
+    added = list(plan.added)
     quarantined = {}
     # Approved drops come first, since the others are compared with them.
-    for arrival in sorted(ingested.arrivals, key=lambda arrival: not arrival.approved):
+    for arrival in sorted(plan.arrivals, key=lambda arrival: not arrival.approved):
         drop = arrival.drop
         if drop.stored and manifest.versions and drop.content not in known:
             with progress.timed(session.seconds, "ingest"):
-                drop = _judged(session, manifest, reference, arrival)
+                drop = _judged(session, manifest, arrival)
         manifest = admit(manifest, drop)
         if drop.state == "quarantined":
             quarantined[drop.name] = drop.reason
         elif drop.content not in known:
             added.append(drop.name)
-    return Checked(manifest, reference, added, plan.skipped, quarantined, plan.gated)
+    return replace(plan, manifest=manifest, arrivals=[], added=added, quarantined=quarantined)
 
 
-def _reference(session: Session, manifest: Manifest) -> Published | None:
-    """The live version, unless a rollback has crossed a change of design."""
-    if session.live and session.live.model.design == manifest.design:
-        return session.live
-    newest = session.workspace.published(next((each for each in reversed(manifest.versions) if not each.held), None))
-    return newest if newest and newest.model.design == manifest.design else None
-
-
-def _judged(session: Session, manifest: Manifest, reference: Published | None, arrival: Arrival) -> Drop:
+def _judged(session: Session, manifest: Manifest, arrival: Arrival) -> Drop:
+    reference = session.reference(manifest)
     drop = arrival.drop
     reason = "" if arrival.approved else _rescaled(session.workspace, manifest, drop)
     if reference and drop.rows:
@@ -119,7 +101,7 @@ def _misfit(before: Manifest, reference: Published, rmse: float, sample: Block) 
     usual = max(model.rmse, 1e-6 * model.predictor.spread[basis.target], *known)
     if rmse <= ERROR_LIMIT * usual:
         return ""
-    # New levels, first missing values and aliased terms that begin to vary explain an error with no fault in the drop.
+    # New levels, first missing values and aliased terms that begin to vary explain an error in a sound drop.
     codes = sample.recoded(basis.labels).codes[:, : len(basis.layout.multipliers)]  # (rows, factors)
     never_missing = sample.values[:, np.flatnonzero(basis.indicators < 0)]  # (rows, numbers without an indicator)
     familiar = (codes >= 0).all(axis=1) & ~np.isnan(never_missing).any(axis=1)  # (rows,)

@@ -1,7 +1,7 @@
 """The workspace locked for one retrain, with the engine that does the work."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -13,8 +13,8 @@ from lrpipe.data.pool import Pool, Totals
 from lrpipe.errors import InputError, LrpipeError
 from lrpipe.options.groups import Settings
 from lrpipe.options.parsing import given_options, make_settings
-from lrpipe.workspace.folder import Published, Workspace
-from lrpipe.workspace.manifest import Manifest
+from lrpipe.workspace.folder import Published, Workspace, error_text
+from lrpipe.workspace.manifest import Manifest, Version
 from lrpipe.workspace.plan import Request
 
 STAGES = ("ingest", "shuffle", "curves", "train", "evaluate", "report")
@@ -26,17 +26,18 @@ class Session(Struct, frozen=True):
     workspace: Workspace
     engine: Engine
     request: Request
+    settings: Settings
     before: Manifest
     live: Published | None
     seconds: dict[str, float]  # a stopwatch for each stage
+    limit: int  # the most columns for which moments are complete
 
-    @property
-    def settings(self) -> Settings:
-        return self.request.settings
-
-    @property
-    def limit(self) -> int:
-        return column_limit(self.settings, folded=True)
+    def reference(self, manifest: Manifest) -> Published | None:
+        """The version to compare with: the live one, unless a rollback has crossed a change of design."""
+        if self.live and self.live.model.design == manifest.design:
+            return self.live
+        newest = _intact(self.workspace, next((each for each in reversed(manifest.versions) if not each.held), None))
+        return newest if newest and newest.model.design == manifest.design else None
 
     def pool(self, manifest: Manifest, discounts: Mapping[str, float], cached: Totals | None = None) -> Pool:
         """Of the drops whose contents are the keys of `discounts`, in that order."""
@@ -46,20 +47,17 @@ class Session(Struct, frozen=True):
         return Pool(manifest.design, self.engine, stored, self.limit, list(discounts.values()), cached)
 
 
-def _settings(remembered: Manifest | None, given: dict[str, Any]) -> Settings:
-    """Options that name a target stand alone. Others are laid over what the workspace remembers."""
-    if remembered is None or "target" in given or "formula" in given:
-        return make_settings(given)
-    return make_settings(remembered.settings.options() | given)
+def _intact(workspace: Workspace, version: Version | None) -> Published | None:
+    try:
+        return workspace.published(version) if version else None
+    except InputError as error:  # a new version can be made without it
+        progress.note(error_text(error))
+        return None
 
 
 @contextlib.contextmanager
 def open_session(
-    location: str,
-    data: Sequence[str] | None,
-    options: Mapping[str, Any],
-    accept: str | None = None,
-    forget: str | None = None,
+    location: str, data: list[str] | None, options: dict[str, Any], accept: str | None = None, forget: str | None = None
 ) -> Iterator[Session]:
     """`data` is None for a retrain. If the input turns out to be bad, the workspace is left as it was."""
     workspace = Workspace(location)
@@ -71,16 +69,20 @@ def open_session(
         make_settings(given)  # so that a slip makes no folder
     with workspace.writing(create=data is not None):
         found = workspace.read() if workspace.exists() else None
-        request = Request(_settings(found, given), entries, accept, forget)
-        before = found or Manifest(data=entries or [], options=request.settings.options())
-        with start_engine(request.settings.resources, under_prefect=True) as engine:
+        # Options that name a target stand alone. Others are laid over what the workspace remembers.
+        remembered = found.settings.options() if found and given.keys().isdisjoint({"target", "formula"}) else {}
+        settings = make_settings(remembered | given)
+        request = Request(settings, entries, accept, forget)
+        before = found or Manifest(data=entries or [], options=settings.options())
+        with start_engine(settings.resources, under_prefect=True) as engine:
             if found is None:  # so that `retrain` can finish a first run that is killed
                 workspace.commit(before)
             workspace.sweep(before, keep_finished=True)
             try:
                 engine.check_visible([workspace.url], "--workspace")
-                live = workspace.published(before.version(before.live))
-                yield Session(workspace, engine, request, before, live, dict.fromkeys(STAGES, 0.0))
+                live = _intact(workspace, before.version(before.live))
+                limit = column_limit(settings, folded=True)
+                yield Session(workspace, engine, request, settings, before, live, dict.fromkeys(STAGES, 0.0), limit)
             except InputError:
                 if found:
                     workspace.sweep(workspace.read(), keep_finished=not before.versions)

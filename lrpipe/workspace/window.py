@@ -7,20 +7,28 @@ from msgspec import Struct
 from lrpipe.compute import progress
 from lrpipe.data.pool import Pool, Sample, Totals
 from lrpipe.errors import InputError
+from lrpipe.model.record import Record
 from lrpipe.options.groups import SHAPES_MODEL, Settings
 from lrpipe.readers.files import name_order
 from lrpipe.workspace.cache import Cached
-from lrpipe.workspace.folder import digest
+from lrpipe.workspace.folder import Published, digest
 from lrpipe.workspace.manifest import Manifest
-from lrpipe.workspace.migration import options_of_format_1
-from lrpipe.workspace.quarantine import Checked
+from lrpipe.workspace.plan import Plan
 from lrpipe.workspace.session import Session
+
+# Format 1 hashed all of these, in this order. So that its versions stay current, the list can never change.
+_ALWAYS_HASHED = """
+    names delimiter encoding decimal date_order na_values sheet bad_rows
+    target features exclude categorical formula derive where weights missing intercept
+    solver epochs batch_size learning_rate decay monitor_every alpha l1_ratio standardize errors cluster
+    seed test_size split_by max_rows window half_life
+"""
 
 
 class Window(Struct, frozen=True):
-    checked: Checked
+    plan: Plan
+    reference: Published | None  # the version to compare with
     discounts: dict[str, float]  # by content, in order of arrival
-    inputs: str  # a hash of all that the model depends on
     pool: Pool
     totals: Totals
     cached: Totals | None  # the totals of the last retrain
@@ -39,24 +47,22 @@ def _discounts(manifest: Manifest, settings: Settings) -> dict[str, float]:
     return {d.content: max(0.5 ** (ages[d.content] / half_life), 1e-200) for d in filled if d.content in ages}
 
 
-def _hashes(manifest: Manifest, settings: Settings) -> tuple[str, str]:
-    """Of a version's inputs, as written now and in format 1. A new option is in neither until it is used."""
-    options = {name: value for name, value in sorted(settings.options().items()) if name in SHAPES_MODEL}
-    discounts = sorted(_discounts(manifest, settings).items())
-    old_options = options_of_format_1(settings) | options
-    return digest(manifest.encoding, options, discounts), digest(manifest.encoding, old_options, discounts)
+def inputs_of(manifest: Manifest, settings: Settings) -> str:
+    """A hash of all that the model depends on. A later option enters it only when it differs from its default."""
+    options = {name: settings[name] for name in _ALWAYS_HASHED.split()}
+    options |= {name: value for name, value in sorted(settings.options().items()) if name in SHAPES_MODEL}
+    return digest(manifest.encoding, options, sorted(_discounts(manifest, settings).items()))
 
 
-def is_current(session: Session, checked: Checked) -> bool:
+def is_current(plan: Plan, settings: Settings, live: Record) -> bool:
     """Whether the newest version already has these inputs. A rollback holds as long as it does."""
-    manifest = checked.manifest
-    if session.live is None or manifest.versions[-1].inputs not in _hashes(manifest, session.settings):
+    if plan.manifest.versions[-1].inputs != inputs_of(plan.manifest, settings):
         return False
-    return checked.gated or manifest.forgotten.isdisjoint(drop.content for drop in session.live.record.drops)
+    return plan.gated or plan.manifest.forgotten.isdisjoint(drop.content for drop in live.drops)
 
 
-def merge_window(session: Session, checked: Checked) -> Window:
-    manifest = checked.manifest
+def merge_window(session: Session, plan: Plan) -> Window:
+    manifest = plan.manifest
     if not manifest.accepted:
         raise InputError(f"That would leave {session.workspace.shown} no drop to learn from. Add a file first.")
     # If no drop has a row, training needs them all to say where the rows went.
@@ -66,4 +72,4 @@ def merge_window(session: Session, checked: Checked) -> Window:
         arrays = Cached(session.workspace.cache_url("totals"), manifest.encoding).load()
         cached = Totals.from_arrays(manifest.design.layout, arrays) if arrays else None
         pool = session.pool(manifest, discounts, cached)
-        return Window(checked, discounts, _hashes(manifest, session.settings)[0], pool, pool.totals(), cached)
+        return Window(plan, session.reference(manifest), discounts, pool, pool.totals(), cached)

@@ -79,6 +79,39 @@ def test_a_configured_server_sees_tasks_artifacts_states_and_events(server):
     assert wait_for(lambda: api.post("/events/filter", json=named).json()["events"])[0]["payload"]["drop"] == "2.csv"
 
 
+def test_task_inputs_join_the_steps_from_shuffle_to_publish(server):
+    api, env = server
+    write(table(), "data/1.csv")
+    result = cli_json("run", "data", "--workspace", "ws", "--target", "y", env=env)
+    only = {"flow_runs": {"id": {"any_": [result["flow_run_id"]]}}}
+    expected = {
+        "Update the workspace": set(),
+        "Find new files": set(),
+        "Plan": {"Find new files"},
+        "Ingest and shuffle": {"Plan"},
+        "Check new drops": {"Ingest and shuffle"},
+        "Merge moments": {"Check new drops"},
+        "Learning curves": {"Merge moments"},
+        "Train": {"Merge moments", "Learning curves"},
+        "Evaluate": {"Merge moments", "Train"},
+        "Gate": {"Merge moments", "Evaluate"},
+        "Report": {"Gate"},
+        "Publish": {"Merge moments", "Gate", "Report"},
+    }
+    wait_for(lambda: api.post("/task_runs/count", json=only).json() == len(expected))
+    tasks = api.post("/task_runs/filter", json=only).json()
+    names = {task["id"]: task["name"] for task in tasks}
+
+    def upstream(task):
+        arguments = [inputs for name, inputs in task["task_inputs"].items() if name != "__parents__"]
+        return {names[each["id"]] for inputs in arguments for each in inputs}
+
+    assert {task["name"]: upstream(task) for task in tasks} == expected
+    drawn = api.get(f"/flow_runs/{result['flow_run_id']}/graph-v2").json()["nodes"]
+    parents = {names[key]: {names[each["id"]] for each in node["parents"]} for key, node in drawn}
+    assert parents["Train"] == expected["Train"]
+
+
 def test_prefect_yaml_runs_on_a_process_worker_from_the_wheel(server, wheel):
     api, env = server
     write(table(), "data/1.csv"), run(target="y"), write(table(seed=1), "data/2.csv")

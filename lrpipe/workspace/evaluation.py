@@ -1,46 +1,75 @@
-"""The record of a version: what it has learned from, and what has changed since the one before."""
+"""Judges a new model: its scores, what has changed since the live one, and whether it may go live."""
 
 import datetime
 import math
 
 import numpy as np
+from msgspec.structs import replace
 
+from lrpipe.compute import progress
+from lrpipe.data.pool import HELD_OUT, TRAINING
+from lrpipe.data.stored import StoredDataset
+from lrpipe.fitting.scores import held_out_scores, mean_deviance
+from lrpipe.fitting.validation import validate
 from lrpipe.model.fitted import Fitted
-from lrpipe.model.record import DropPoint, Move, Record
+from lrpipe.model.record import CrossValidation, DropPoint, Move, Record
 from lrpipe.options.groups import SHAPES_MODEL, flag
 from lrpipe.workspace.plan import changed_options
+from lrpipe.workspace.quarantine import LEAST_ROWS
 from lrpipe.workspace.session import Session
-from lrpipe.workspace.training import Evaluated
+from lrpipe.workspace.training import Trained
 from lrpipe.workspace.window import Window
 
 MOVES_KEPT = 20
 
 
-def make_record(
-    session: Session, window: Window, evaluated: Evaluated, rmses: tuple[float, float] | None, held: bool
-) -> Record:
-    """`rmses` are the live and the new model's at the gate."""
-    live = session.live
-    model = evaluated.trained.model
+def evaluate_model(session: Session, window: Window, trained: Trained) -> Record:
+    model, curve = trained.model, trained.curve
+    with progress.timed(session.seconds, "evaluate"):
+        validation = validate(model, trained.dataset)
+        if not trained.dataset.moments.complete and curve and curve.rows == model.rows:
+            validation = CrossValidation(math.sqrt(2 * curve.cv_cost[-1]), None)
+        test = held_out_scores(model.linear, window.pool)
+    live, settings = session.live, session.settings
     drops = _drop_points(window, model)
     learned = {drop.content: drop.name for drop in live.record.drops} if live else {}
-    old = live.model.settings if live else session.settings
-    new = session.settings
+    old = live.model.settings if live else settings
     return Record(
         version=len(session.before.versions) + 1,
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         drops=drops,
         added=[drop.name for drop in drops if drop.content not in learned],
         removed=[name for content, name in learned.items() if content not in window.discounts],
-        test=evaluated.test,
-        cross_validation=evaluated.cross_validation,
-        curve=evaluated.trained.curve,
+        test=test,
+        cross_validation=validation,
+        curve=curve,
         previous=session.before.live if live else None,
-        options={flag(name): (old[name], new[name]) for name in changed_options(old, new, SHAPES_MODEL)},
+        options={flag(name): (old[name], settings[name]) for name in changed_options(old, settings, SHAPES_MODEL)},
         moved=_moves(live.model, model) if live else [],
-        gate=rmses,
-        held=held,
+        gate=None,
+        held=False,
     )
+
+
+def gate(session: Session, window: Window, model: Fitted, record: Record) -> Record:
+    """`record` with the verdict of a comparison on the drops that the live model has learned too.
+
+    A model that has learned a poisoned drop would win on that drop's own rows, so those are left out.
+    """
+    reference = window.reference
+    learned = {drop.content for drop in reference.record.drops} if reference else set()
+    shared = {content: discount for content, discount in window.discounts.items() if content in learned}
+    if not (window.plan.gated and reference and shared):
+        return record
+    with progress.timed(session.seconds, "evaluate"):
+        pool = session.pool(window.plan.manifest, shared, window.cached)
+        dataset = StoredDataset(pool, HELD_OUT)
+        if dataset.rows < LEAST_ROWS:
+            dataset = StoredDataset(pool, (*TRAINING, *HELD_OUT))
+        before, after = (math.sqrt(mean_deviance(each.linear, dataset)) for each in (reference.model, model))
+    rounding = 1e-6 * model.predictor.spread[model.linear.basis.target]
+    held = after > before * (1 + session.settings.retraining.gate) + rounding
+    return replace(record, gate=(before, after), held=held)
 
 
 def _drop_points(window: Window, model: Fitted) -> list[DropPoint]:
@@ -50,7 +79,7 @@ def _drop_points(window: Window, model: Fitted) -> list[DropPoint]:
     counts = sample.counts.sum(axis=1)  # (drops,)
     squares = np.bincount(sample.drop_of_rows(), model.linear.residuals(sample.block) ** 2, len(counts))  # (drops,)
     values = np.split(sample.block.values[:, : len(centres)], np.cumsum(counts)[:-1])  # each (rows, numbers)
-    drops = [drop for drop in window.checked.manifest.drops if drop.content in window.discounts]
+    drops = [drop for drop in window.plan.manifest.drops if drop.content in window.discounts]
     points = []
     for drop, rows, square in zip(drops, values, squares):
         seen = ~np.isnan(rows)
