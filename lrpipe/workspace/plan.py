@@ -28,7 +28,7 @@ class Listing(Struct, frozen=True):
 class Arrival(Struct, frozen=True):
     file: File
     drop: Drop
-    approved: bool  # accepted earlier or by the user, so that it cannot be quarantined
+    approved: bool = False  # accepted earlier or by the user, so that it cannot be quarantined
 
 
 class Plan(Struct, frozen=True):
@@ -127,9 +127,7 @@ def _sort_out(manifest: Manifest, listing: Listing, holders: dict[str, File]) ->
     """The drops that need no reading, under the names that their files now have, and the files to read."""
     reencoding = not manifest.encoding
     accepted = {drop.content: drop.state == "accepted" for drop in manifest.drops}
-    arrivals = {
-        content: Arrival(file, Drop(file.name, content, "accepted"), False) for content, file in holders.items()
-    }
+    arrivals = {content: Arrival(file, Drop(file.name, content, "accepted")) for content, file in holders.items()}
     kept, lost = [], []
     for drop in manifest.drops:
         if drop.content in holders and listing.contents.get(drop.name) != drop.content:

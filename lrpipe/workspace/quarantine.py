@@ -57,13 +57,12 @@ def _judged(session: Session, manifest: Manifest, arrival: Arrival) -> Drop:
         model = reference.model
         pool = session.pool(admit(manifest, drop), {drop.content: 1.0})
         dataset = StoredDataset(pool, range(GROUPS))
-        moments = dataset.moments
         rmse = math.sqrt(mean_deviance(model.linear, dataset))
         drop = replace(drop, arrival_rmse=rmse)
         if not arrival.approved:
-            reason = reason or _too_wide(session, model, moments)
+            reason = reason or _too_wide(session, model, dataset.moments)
             reason = reason or _misfit(session.before, reference, rmse, pool.sample(TRAINING).block)
-        changes = [] if reason else list(_changes(model, drop, moments))
+        changes = [] if reason else list(_changes(model, drop, dataset.moments))
         if changes:
             progress.note(f"{printable(drop.name)}: {'; '.join(changes)}.")
     return replace(drop, state="quarantined", reason=reason, implausible=True) if reason else drop
