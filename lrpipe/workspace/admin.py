@@ -1,5 +1,6 @@
 """Looking at a workspace, checking it, and choosing its live version. None of this trains."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -49,7 +50,7 @@ def verify(workspace: Workspace) -> dict[str, int]:
     with workspace.writing():  # a writer may be deleting what its commit has released
         manifest = workspace.read()
         drops = [workspace.stored(manifest, drop) for drop in manifest.drops if drop.stored]
-        checks: list[partial[object]] = [partial(drop.verify) for drop in drops]
+        checks: list[Callable[[], object]] = [drop.verify for drop in drops]
         checks += [partial(workspace.version_file, v, name) for v in manifest.versions for name in v.checksums]
         rows = sum(drop.rows for drop in manifest.drops)
         with progress.activity("Verifying", rows):
