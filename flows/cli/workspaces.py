@@ -1,6 +1,6 @@
 """Commands that work on a workspace. Those that train start a Prefect flow."""
 
-import gc
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,32 +12,36 @@ from lrpipe.options.parsing import given_options, make_settings
 
 from .options import TRAINING, as_json, config, example, print_json, settings_options
 
-workspace_argument = click.argument("workspace")
 resources = settings_options(("memory", "threads", "scheduler"))
 
 
+def _workspace_command(*examples: str) -> Callable[[Callable[..., Any]], click.Command]:
+    """A command whose first argument is a workspace, and which takes --json."""
+    return lambda function: as_json(click.command(epilog=example(*examples))(click.argument("workspace")(function)))
+
+
+def _show(as_json: bool, facts: object, text: str) -> None:
+    if as_json:
+        print_json(facts)
+    else:
+        click.echo(text)
+
+
 def _start(flow: str, as_json: bool, **parameters: Any) -> int:
-    gc.disable()  # Prefect's start makes millions of objects, and they are all there to stay
-    from ..server import prefect_api
+    from .. import pipeline
+    from ..embedded_server import prefect_api
 
     with prefect_api():
-        from .. import pipeline
-
-        gc.freeze()
-        gc.enable()
         result = getattr(pipeline, flow)(**parameters)
     summary = result.pop("summary")
-    if as_json:
-        print_json(result)
-    else:
-        click.echo(summary)
+    _show(as_json, result, summary)
     return 3 if result["status"] == "held" or result["drops"]["quarantined"] else 0
 
 
 def _retrain(workspace: str, as_json: bool, **parameters: Any) -> int:
     from lrpipe.workspace.folder import Workspace
 
-    Workspace(workspace).read()
+    Workspace(workspace).read()  # so that a wrong path is reported before Prefect starts
     return _start("retrain", as_json, workspace=storage.absolute(workspace), **parameters)
 
 
@@ -48,9 +52,9 @@ def demo(folder: str, as_json: bool) -> int:
     """Run the whole pipeline on the 2013 New York flights."""
     from ..demo import OPTIONS, write_monthly_drops
 
-    data, workspace = Path(folder, "flights").absolute(), Path(folder, "workspace").absolute()
+    data = Path(folder, "flights").absolute()
     write_monthly_drops(data)
-    return _start("train", as_json, data=[str(data)], workspace=str(workspace), **OPTIONS)
+    return _start("train", as_json, data=[str(data)], workspace=str(data.with_name("workspace")), **OPTIONS)
 
 
 @click.command(epilog=example("lrpipe run trips/ --workspace ws --target tip --exclude total"))
@@ -66,7 +70,8 @@ def run(data: tuple[str, ...], workspace: str, as_json: bool, **options: Any) ->
     without --target or --formula change the remembered ones.
     """
     entries = [storage.absolute(entry) for entry in data]
-    if "target" in (given := given_options(options)) or "formula" in given:
+    given = given_options(options)
+    if "target" in given or "formula" in given:
         make_settings(given)  # so that a slip is reported before Prefect starts, as is a wrong path
     from lrpipe.readers.files import find_files
 
@@ -74,63 +79,48 @@ def run(data: tuple[str, ...], workspace: str, as_json: bool, **options: Any) ->
     return _start("train", as_json, data=entries, workspace=storage.absolute(workspace), **given)
 
 
-@click.command(epilog=example("lrpipe retrain ws"))
-@workspace_argument
+@_workspace_command("lrpipe retrain ws")
 @resources
-@as_json
 def retrain(workspace: str, as_json: bool, **options: Any) -> int:
     """Learn whatever is new or changed in a workspace's data."""
     return _retrain(workspace, as_json, **options)
 
 
 @click.command(epilog=example("lrpipe serve ws --watch --cron '0 6 * * *'"))
-@workspace_argument
+@click.argument("workspace")
 @click.option("--cron", metavar="EXPR", help="Retrain on this schedule, in local time.")
 @click.option("--watch", is_flag=True, help="Retrain when a file arrives. The default without --cron.")
 @click.option("--port", type=click.IntRange(0, 65535), help="Of the server that it starts. Default: 4200 if free.")
 def serve(workspace: str, cron: str | None, watch: bool, port: int | None) -> None:
     """Keep retraining, on a schedule or as files arrive."""
-    from ..serve import serve
+    from ..deployments import serve
 
     serve(workspace, cron, watch or cron is None, port, click.echo)
 
 
-@click.command(epilog=example("lrpipe status ws"))
-@workspace_argument
-@as_json
+@_workspace_command("lrpipe status ws")
 def status(workspace: str, as_json: bool) -> None:
     """Show a workspace's drops and versions."""
     from lrpipe.report.terminal import status_summary
-    from lrpipe.workspace import admin
-    from lrpipe.workspace.folder import Workspace
+    from lrpipe.workspace import admin, folder
 
-    found = admin.status(Workspace(workspace))
-    if as_json:
-        print_json(found)
-    else:
-        click.echo(status_summary(found))
+    found = admin.status(folder.Workspace(workspace))
+    _show(as_json, found, status_summary(found))
 
 
-@click.command(epilog=example("lrpipe verify ws"))
-@workspace_argument
-@as_json
+@_workspace_command("lrpipe verify ws")
 def verify(workspace: str, as_json: bool) -> None:
     """Check every checksum in a workspace."""
-    from lrpipe.workspace import admin
-    from lrpipe.workspace.folder import Workspace
+    from lrpipe.workspace import admin, folder
 
-    counts = admin.verify(Workspace(workspace))
-    if as_json:
-        print_json(counts)
-    else:
-        click.echo(f"All is intact: {', '.join(counted(count, name[:-1]) for name, count in counts.items())}.")
+    counts = admin.verify(folder.Workspace(workspace))
+    intact = ", ".join(counted(count, name[:-1]) for name, count in counts.items())
+    _show(as_json, counts, f"All is intact: {intact}.")
 
 
-@click.command(epilog=example("lrpipe accept ws trips-2024-03.csv"))
-@workspace_argument
+@_workspace_command("lrpipe accept ws trips-2024-03.csv")
 @click.argument("drop")
 @resources
-@as_json
 def accept(workspace: str, drop: str, as_json: bool, **options: Any) -> int:
     """Let a quarantined or forgotten drop in, and retrain.
 
@@ -139,11 +129,9 @@ def accept(workspace: str, drop: str, as_json: bool, **options: Any) -> int:
     return _retrain(workspace, as_json, accept=drop, **options)
 
 
-@click.command(epilog=example("lrpipe forget ws trips-2024-03.csv"))
-@workspace_argument
+@_workspace_command("lrpipe forget ws trips-2024-03.csv")
 @click.argument("drop")
 @resources
-@as_json
 def forget(workspace: str, drop: str, as_json: bool, **options: Any) -> int:
     """Delete a drop's stored rows, and retrain without it.
 
@@ -152,23 +140,17 @@ def forget(workspace: str, drop: str, as_json: bool, **options: Any) -> int:
     return _retrain(workspace, as_json, forget=drop, **options)
 
 
-@click.command(epilog=example("lrpipe rollback ws", "lrpipe rollback ws 3"))
-@workspace_argument
+@_workspace_command("lrpipe rollback ws", "lrpipe rollback ws 3")
 @click.argument("version", type=int, required=False)
-@as_json
 def rollback(workspace: str, version: int | None, as_json: bool) -> None:
     """Make another version live, until new data arrives.
 
     By default, the one before the live version. A held version can be made live this way too.
     """
-    from lrpipe.workspace import admin
-    from lrpipe.workspace.folder import Workspace
+    from lrpipe.workspace import admin, folder
 
-    live = admin.rollback(Workspace(workspace), version)
-    if as_json:
-        print_json({"version": live})
-    else:
-        click.echo(f"Version {live} is live in {printable(workspace)}, until new data arrives.")
+    live = admin.rollback(folder.Workspace(workspace), version)
+    _show(as_json, {"version": live}, f"Version {live} is live in {printable(workspace)}, until new data arrives.")
 
 
 FIRST = [demo, run, retrain, serve]

@@ -1,14 +1,21 @@
-"""Commits an update, and says what came of it."""
+"""Commits a retrain, and says what came of it."""
 
+import contextlib
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
+from lrpipe.compute import storage
+from lrpipe.data.pool import Totals
 from lrpipe.model.fitted import Fitted, encode_stored
 from lrpipe.model.record import Record
-from lrpipe.workspace.folder import MODEL, RECORD, REPORT
+from lrpipe.workspace.cache import Cached
+from lrpipe.workspace.folder import MODEL, RECORD, REPORT, Published
 from lrpipe.workspace.manifest import Version
-from lrpipe.workspace.update import Update
+from lrpipe.workspace.plan import Plan
+from lrpipe.workspace.session import Session
+from lrpipe.workspace.window import Window, inputs_of
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -28,53 +35,50 @@ class Outcome(msgspec.Struct, frozen=True):
 
     def overview(self) -> dict[str, Any]:
         """What `--json` prints."""
-        record, drops = self.record, {"added": self.added, "quarantined": list(self.quarantined)}
-        overview: dict[str, Any] = msgspec.to_builtins(
-            {
-                "status": self.status,
-                "version": record.version,
-                "live_version": self.live,
-                "model": self.model.overview() | {"seconds": self.seconds},
-                "test": record.test,
-                "cross_validation": record.cross_validation,
-                "learning_curve": record.curve,
-                "drops": drops | {"reasons": self.quarantined, "skipped": list(self.skipped)},
-                "moved": record.moved,
-                "report": self.report,
-                "flow_run_id": self.flow_run_id,
-                "seconds": self.seconds,
-            }
-        )
-        return overview
+        drops = {"added": self.added, "quarantined": list(self.quarantined)}
+        overview = {
+            "status": self.status,
+            "version": self.record.version,
+            "live_version": self.live,
+            "model": self.model.overview() | {"seconds": self.seconds},
+            "test": self.record.test,
+            "cross_validation": self.record.cross_validation,
+            "learning_curve": self.record.curve,
+            "drops": drops | {"reasons": self.quarantined, "skipped": list(self.skipped)},
+            "moved": self.record.moved,
+            "report": self.report,
+            "flow_run_id": self.flow_run_id,
+            "seconds": self.seconds,
+        }
+        return dict(msgspec.to_builtins(overview))
 
 
-def publish(update: Update, model: Fitted, record: Record, report: str) -> Outcome:
+def publish(session: Session, window: Window, model: Fitted, record: Record, report: str) -> Outcome:
     files = {MODEL: encode_stored(model), RECORD: encode_stored(record), REPORT: report.encode()}
-    folder, checksums = update.workspace.write_version(record.version, files)
-    test_rmse = record.test.rmse if record.test else None
-    version = Version(
-        record.version, folder, record.created, model.rows, test_rmse, record.held, update.inputs, checksums
-    )
-    update.manifest.versions.append(version)
-    if not record.held:
-        update.manifest.live = version.number
-    update.commit()
-    return _outcome(update, "held" if record.held else "published", version, model, record)
+    folder, checksums = session.workspace.write_version(record.version, files)
+    rmse = record.test.rmse if record.test else None
+    manifest = window.plan.manifest
+    inputs = inputs_of(manifest, session.settings)
+    version = Version(record.version, folder, record.created, model.rows, rmse, record.held, inputs, checksums)
+    live = manifest.live if record.held else version.number
+    manifest = replace(manifest, versions=(*manifest.versions, version), live=live)
+    outcome = commit(session, replace(window.plan, manifest=manifest), Published(model, record), window.totals)
+    return replace(outcome, status="held" if record.held else "published")
 
 
-def leave_unchanged(update: Update) -> Outcome:
-    assert update.live is not None
-    update.commit()
-    return _outcome(update, "unchanged", update.workspace.live(update.manifest), *update.live)
-
-
-def _outcome(
-    update: Update,
-    status: Literal["published", "unchanged", "held"],
-    version: Version,
-    model: Fitted,
-    record: Record,
-) -> Outcome:
-    workspace, drops = update.workspace, (update.added, update.skipped, update.quarantined)
-    live, report = workspace.live(update.manifest).number, workspace.version_url(version, REPORT)
-    return Outcome(status, workspace.url, live, model, record, *drops, report, update.seconds)
+def commit(session: Session, plan: Plan, shown: Published, totals: Totals | None = None) -> Outcome:
+    """Make the plan's manifest the workspace's, and delete what it no longer refers to. `shown` is for the outcome."""
+    workspace, before, manifest = session.workspace, session.before, plan.manifest
+    if manifest.forgotten - before.forgotten:
+        storage.remove(workspace.cache_url("totals"))  # its samples hold rows of the forgotten drop
+    if manifest != before:
+        workspace.commit(manifest)
+    if totals:  # after the commit, so that an interrupted run starts from the same cache
+        with contextlib.suppress(OSError):
+            Cached(workspace.cache_url("totals"), manifest.encoding).save(totals.to_arrays())
+    storage.remove(workspace.cache_url("checkpoint"))
+    workspace.sweep(manifest, released=frozenset(map(before.folder_of, before.drops)))
+    live = workspace.live(manifest).number
+    report = workspace.version_url(manifest.versions[shown.record.version - 1], REPORT)
+    drops = plan.added, plan.skipped, plan.quarantined
+    return Outcome("unchanged", workspace.url, live, shown.model, shown.record, *drops, report, session.seconds)

@@ -3,14 +3,12 @@
 import asyncio
 import contextlib
 import secrets
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from prefect.client.schemas.schedules import CronSchedule
-from prefect.deployments.runner import RunnerDeployment
 from prefect.events import DeploymentEventTrigger, emit_event
 from prefect.runner import Runner
 from prefect.settings import get_current_settings
@@ -19,27 +17,24 @@ from tzlocal import get_localzone_name
 
 from lrpipe.compute import progress
 from lrpipe.errors import InputError, quoted
-from lrpipe.readers.files import find_files
-from lrpipe.workspace.folder import Workspace
+from lrpipe.readers.files import File, find_files
+from lrpipe.workspace.folder import Workspace, error_text
 
-from . import server
+from . import embedded_server
+from .artifacts import resource, workspace_key
 from .pipeline import retrain
-from .signals import resource, workspace_key
 
 ARRIVED = "lrpipe.files.arrived"
-DEFAULT_PORT = 4200
 RESEND_SECONDS = 600
 
 
-def _deployment(url: str, kind: str, **when: Any) -> RunnerDeployment:
-    deployment = retrain.to_deployment(
+def _deployment(url: str, kind: str, **when: Any) -> Any:
+    return retrain.to_deployment(
         name=f"{workspace_key(url)}-{kind}",
         parameters={"workspace": url},
         entrypoint_type=EntrypointType.MODULE_PATH,
         **when,
     )
-    assert isinstance(deployment, RunnerDeployment)
-    return deployment
 
 
 def _schedule(cron: str) -> CronSchedule:
@@ -55,52 +50,37 @@ def _watch(workspace: Workspace) -> None:
     Comparing listings works on every file system and object store. A run takes whatever is pending,
     so a burst needs one event; if its run fails, the event is sent again later.
     """
-    previous: set[tuple[str, int, str]] = set()
-    sent: dict[tuple[str, int, str], float] = {}
+    previous: set[File] = set()
+    sent: dict[File, float] = {}
     while True:
         started = time.monotonic()
         try:
             manifest = workspace.read()
-            seen = {(name, each.size, each.stamp) for name, each in manifest.files.items()}
-            pending = {(f.name, f.size, f.stamp) for f in find_files(manifest.data, required=False)} - seen
+            pending = set(manifest.unseen(find_files(manifest.data, required=False)))
             sent = {file: at for file, at in sent.items() if started - at < RESEND_SECONDS}
             if settled := (pending & previous) - sent.keys():
                 emit_event(ARRIVED, resource(workspace.url), payload={"files": len(settled)})
                 sent |= dict.fromkeys(settled, started)
             previous = pending
         except Exception as error:  # the folder may be away for a while; watching must go on
-            progress.note(f"Cannot look for new files: {error}")
+            progress.note(f"Cannot look for new files: {error_text(error)}")
             time.sleep(10)
         time.sleep(max(0.5, 10 * (time.monotonic() - started)))
 
 
 @contextlib.contextmanager
-def _api(url: str, port: int | None, say: Callable[[str], None]) -> Iterator[None]:
-    if server.configured_api():
-        if port is not None:
-            raise InputError("--port is for a server that lrpipe starts, but PREFECT_API_URL names one already.")
-        server.check_reachable()
-        yield
-        return
+def _own_server(url: str, port: int | None, say: Callable[[str], None]) -> Iterator[None]:
+    """A full server, whose password and history outlast it."""
     home = get_current_settings().home / "lrpipe"
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    secret, database = home / "password", home / f"{workspace_key(url)}.db"
+    secret = home / "password"
     if not secret.exists():
         secret.touch(mode=0o600)
         secret.write_text(f"lrpipe:{secrets.token_urlsafe(18)}")
-    with server.running_server(
-        database, _free_port() if port is None else port, secret.read_text().strip(), True
-    ) as address:
+    database = home / f"{workspace_key(url)}.db"
+    with embedded_server.running(database, port, secret.read_text().strip(), full=True) as address:
         say(f"Prefect UI: {address}\nIts password is in {secret}")
         yield
-
-
-def _free_port() -> int:
-    try:
-        socket.create_server((server.HOST, DEFAULT_PORT)).close()
-    except OSError:
-        return 0
-    return DEFAULT_PORT
 
 
 def serve(location: str, cron: str | None, watch: bool, port: int | None, say: Callable[[str], None]) -> None:
@@ -108,7 +88,10 @@ def serve(location: str, cron: str | None, watch: bool, port: int | None, say: C
     workspace = Workspace(location)
     workspace.read()
     schedule = None if cron is None else _schedule(cron)
-    with _api(workspace.url, port, say):
+    configured = get_current_settings().api.url
+    if configured and port is not None:
+        raise InputError("--port is for a server that lrpipe starts, but PREFECT_API_URL names one already.")
+    with embedded_server.prefect_api() if configured else _own_server(workspace.url, port, say):
         runner = Runner(name=f"lrpipe-{workspace_key(workspace.url)}", query_seconds=1, prefetch_seconds=1, limit=1)
         reasons = []
         if schedule:

@@ -1,0 +1,51 @@
+"""From a window of stored drops to learning curves and a model."""
+
+from collections import Counter
+
+from msgspec import Struct
+
+from lrpipe.compute import progress
+from lrpipe.data.stored import StoredDataset
+from lrpipe.design.encoder import Tally
+from lrpipe.fitting.curves import learning_curve
+from lrpipe.fitting.train import train
+from lrpipe.model.fitted import Fitted
+from lrpipe.model.record import Curve
+from lrpipe.options.groups import SHAPES_MODEL
+from lrpipe.workspace.cache import Checkpoint
+from lrpipe.workspace.plan import changed_options
+from lrpipe.workspace.session import Session
+from lrpipe.workspace.window import Window, inputs_of
+
+
+class Trained(Struct, frozen=True):
+    model: Fitted
+    dataset: StoredDataset
+    curve: Curve | None
+
+
+def draw_curves(session: Session, window: Window) -> Curve | None:
+    """The live version's curves serve until the rows have doubled or halved, or the settings change."""
+    dataset = StoredDataset(window.pool)
+    earlier = window.reference.record.curve if window.reference else None
+    same_options = not changed_options(session.before.settings, session.settings, SHAPES_MODEL)
+    if earlier and same_options and earlier.rows / 2 < dataset.rows < earlier.rows * 2:
+        return earlier
+    with progress.timed(session.seconds, "curves"):
+        return learning_curve(dataset, session.settings)
+
+
+def train_model(session: Session, window: Window, curve: Curve | None) -> Trained:
+    manifest = window.plan.manifest
+    most = session.settings.retraining.max_rows
+    if most == "auto":
+        most = curve.enough_rows if curve and curve.enough_rows != curve.sizes[-1] else None
+    with progress.timed(session.seconds, "train"):
+        dataset = StoredDataset(window.pool).head(most) if most else StoredDataset(window.pool)
+        # A drop of which no row is left is in no pool, but its rows count as dropped.
+        counted = [drop.stored for drop in manifest.accepted if drop.content in window.discounts or not drop.rows]
+        dataset.tally = Tally.sum(Tally(Counter(each.dropped), Counter(each.missing)) for each in counted if each)
+        key = f"{inputs_of(manifest, session.settings)} {manifest.live} {session.limit}"
+        checkpoint = Checkpoint(session.workspace.cache_url("checkpoint"), key)
+        earlier = window.reference.model.linear if window.reference else None
+        return Trained(train(dataset, session.settings, earlier, checkpoint), dataset, curve)
