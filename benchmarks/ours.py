@@ -1,6 +1,6 @@
 """Parts of lrpipe, timed inside one process where the peer is too."""
 
-import gc
+import contextlib
 import tempfile
 
 import numpy as np
@@ -29,62 +29,67 @@ def lasso_path(data):
     return timed(lambda: _slopes(lrpipe.fit(data, target="y", alpha="auto", l1_ratio=1)))
 
 
-def _on_workspace(workspace, options, use):
-    from lrpipe.fitting.solvers.objective import Objective
-    from lrpipe.workspace.learn import training_of
-    from lrpipe.workspace.update import updating
+def _planned(session):
+    from lrpipe.workspace import listing, plan
 
-    with updating(workspace, None, options) as update:
-        training = training_of(update)
-        problem = training.problem(update.settings)
-        return use(update, training, Objective(problem, training.rows, 0.0, update.settings))
+    return plan.plan(session.before, listing.list_files(session), session.request)
+
+
+@contextlib.contextmanager
+def _stored(workspace, **options):
+    """The training rows of a workspace, their problem, and the solver that the options ask for."""
+    from lrpipe.data.stored import StoredDataset
+    from lrpipe.fitting.train import problem_of, resolve
+    from lrpipe.workspace.session import open_session
+    from lrpipe.workspace.window import merge_window
+
+    with open_session(workspace, None, options) as session:
+        dataset = StoredDataset(merge_window(session, _planned(session)).pool)
+        problem = problem_of(dataset, session.settings.penalty)
+        yield problem, dataset, resolve(problem, dataset, session.settings)[0]
 
 
 def gradient(workspace):
-    def measure(update, training, objective):
-        problem = objective.problem
-        theta = np.r_[0.01 * problem.basis.shift[:-1].sum() - problem.basis.shift[-1], np.full(20, 0.01), -1]
+    from lrpipe.fitting.solvers.objective import Objective
+
+    with _stored(workspace) as (problem, dataset, solver):
+        objective = Objective(problem, dataset, solver)
+        shift = problem.basis.shift
+        theta = np.r_[0.01 * shift[:-1].sum() - shift[-1], np.full(20, 0.01), -1]
 
         def once():
             found = objective.from_rows(problem.beta(theta))[1]
-            return found[1:] + found[0] * problem.basis.shift[:-1]
+            return found[1:] + found[0] * shift[:-1]
 
         return timed(once)
 
-    return _on_workspace(workspace, {}, measure)
-
 
 def sgd_epoch(workspace):
-    from lrpipe.fitting.solvers.stochastic import descend_stochastic
+    from lrpipe.fitting.solve import solve
 
-    def measure(update, training, objective):
-        return timed(lambda: descend_stochastic(objective, objective.start(None), None, "sgd").linear.theta[1:-1])
-
-    return _on_workspace(workspace, {"solver": "sgd", "epochs": 1}, measure)
+    with _stored(workspace, solver="sgd", epochs=1) as arguments:
+        return timed(lambda: solve(*arguments).linear.theta[1:-1])
 
 
 def curves(workspace):
     from lrpipe.fitting.curves import learning_curve
+    from lrpipe.options.groups import Settings
 
-    def measure(update, training, objective):
-        return timed(
-            lambda: learning_curve(update.pool, objective.problem, training.folds, 0, update.settings).cv_cost[-1]
-        )
-
-    return _on_workspace(workspace, {}, measure)
+    with _stored(workspace) as (_, dataset, _):
+        return timed(lambda: learning_curve(dataset, Settings()).cv_cost[-1])
 
 
 def shuffle(data, folder):
-    from lrpipe.workspace import ingest, plan
-    from lrpipe.workspace.update import updating
+    from lrpipe.workspace.ingest import ingest
+    from lrpipe.workspace.session import open_session
 
     def once():
         with (
             tempfile.TemporaryDirectory(dir=folder) as workspace,
-            updating(workspace, [data], {"target": "y"}) as update,
+            open_session(workspace, [data], {"target": "y"}) as session,
         ):
-            ingest.take_in(update, plan.discover(update, True), True)
-            return update.seconds["ingest"]
+            ingest(session, _planned(session))
+            return session.seconds["ingest"]
 
     return {"seconds": min(once() for _ in range(3))}
 
@@ -112,16 +117,15 @@ def some_predictions(path):
 
 
 def prefect_overhead():
-    """Importing Prefect, starting its server, and a flow of nine tasks that do nothing."""
-    gc.disable()  # as the command does
+    """Importing Prefect, starting its server, and a flow of twelve tasks that do nothing."""
 
     def once():
-        from lrpipe_flows.server import prefect_api
-        from lrpipe_flows.tasks import stage
+        from lrpipe_flows.embedded_server import prefect_api
+        from lrpipe_flows.pipeline import step
         from prefect import flow
 
         with prefect_api():
-            flow(lambda: [stage("Nothing", int) for _ in range(9)], name="empty")()
+            flow(lambda: [step("Nothing", lambda: None)() for _ in range(12)], name="empty")()
 
     return timed(once, 1)
 

@@ -16,9 +16,9 @@ from prefect.types.entrypoint import EntrypointType
 from tzlocal import get_localzone_name
 
 from lrpipe.compute import progress
-from lrpipe.errors import InputError, quoted
+from lrpipe.errors import InputError, message_of, quoted
 from lrpipe.readers.files import File, find_files
-from lrpipe.workspace.folder import Workspace, error_text
+from lrpipe.workspace.folder import Workspace
 
 from . import embedded_server
 from .artifacts import resource, workspace_key
@@ -63,7 +63,7 @@ def _watch(workspace: Workspace) -> None:
                 sent |= dict.fromkeys(settled, started)
             previous = pending
         except Exception as error:  # the folder may be away for a while; watching must go on
-            progress.note(f"Cannot look for new files: {error_text(error)}")
+            progress.note(f"Cannot look for new files: {message_of(error)}")
             time.sleep(10)
         time.sleep(max(0.5, 10 * (time.monotonic() - started)))
 

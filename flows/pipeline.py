@@ -14,10 +14,9 @@ from prefect.client.schemas import TaskRun
 
 import lrpipe
 from lrpipe.compute import progress
-from lrpipe.errors import is_transient
+from lrpipe.errors import is_transient, message_of
 from lrpipe.report.page import render_report
 from lrpipe.workspace import evaluation, ingest, listing, plan, publish, quarantine, training, window
-from lrpipe.workspace.folder import error_text
 from lrpipe.workspace.session import open_session
 
 from .artifacts import announce, announce_predictions, notes_logged
@@ -31,7 +30,7 @@ RETRY_SECONDS = [2, 10]
 def _is_transient(task: Task[..., Any], run: TaskRun, state: State[Any]) -> bool:
     if not (isinstance(state.data, Exception) and is_transient(state.data)):
         return False
-    progress.note(f"{error_text(state.data).rstrip('.')}. Trying again in {RETRY_SECONDS[run.run_count - 1]} s.")
+    progress.note(f"{message_of(state.data).rstrip('.')}. Trying again in {RETRY_SECONDS[run.run_count - 1]} s.")
     return True
 
 

@@ -61,6 +61,11 @@ class StorageError(LrpipeError):
     """An object store or a cluster failed. Trying again may help."""
 
 
+def message_of(error: Exception) -> str:
+    """Any error as it is stored, or shown on the command line."""
+    return error.message if isinstance(error, LrpipeError) else str(error)
+
+
 def is_transient(error: BaseException) -> bool:
     """Whether trying again could cure it: a lost connection or a lost race, but not a full disk or bad input."""
     if isinstance(error, OSError):

@@ -17,7 +17,7 @@ from lrpipe.readers.contents import Unchanged
 from lrpipe.readers.files import File
 from lrpipe.readers.origins import all_opened, parts_by_origin
 from lrpipe.readers.parts import Split, keyed, side_key
-from lrpipe.readers.types.planner import Plan, with_plan
+from lrpipe.readers.types.planner import Proposal, with_proposal
 
 
 class Fit(NamedTuple):
@@ -26,8 +26,10 @@ class Fit(NamedTuple):
     seconds: dict[str, float]
 
 
-def _open_drops(origins: Sequence[Any], plan: Plan, reading: Reading, engine: Engine, split: Split | None) -> Drops:
-    opened = all_opened(parts_by_origin(origins, plan.design, reading, engine, split, plan.guesses))
+def _open_drops(
+    origins: Sequence[Any], proposal: Proposal, reading: Reading, engine: Engine, split: Split | None
+) -> Drops:
+    opened = all_opened(parts_by_origin(origins, proposal.design, reading, engine, split, proposal.guesses))
     names = [origin.name if isinstance(origin, File) else "" for origin in origins]
     taken: set[str] = set()
     return [keyed(parts, side_key(parts[0].opening, name, taken)) for name, parts in zip(names, opened) if parts]
@@ -38,15 +40,15 @@ def fit_sources(origins: Sequence[Any], settings: Settings, engine: Engine) -> F
     unchanged = Unchanged([origin for origin in origins if isinstance(origin, File)])
     with contextlib.ExitStack() as stack:
 
-        def gather(plan: Plan) -> Dataset:
-            open_drops = functools.partial(_open_drops, origins, plan, settings.reading, engine)
-            stack.close()  # the temporary store of a disproved plan
-            dataset = stack.enter_context(gathered(plan.design, plan.levels, open_drops, settings, engine))
-            plan.guesses.check_levels(dataset.tally)
+        def gather(proposal: Proposal) -> Dataset:
+            open_drops = functools.partial(_open_drops, origins, proposal, settings.reading, engine)
+            stack.close()  # the temporary store of a disproved proposal
+            dataset = stack.enter_context(gathered(proposal.design, proposal.levels, open_drops, settings, engine))
+            proposal.guesses.check_levels(dataset.tally)
             return dataset
 
         with progress.timed(seconds, "ingest"), unchanged:
-            dataset = with_plan(origins, settings, engine, gather)
+            dataset = with_proposal(origins, settings, engine, gather)
         rereads_files = isinstance(dataset, SourceDataset)
         with progress.timed(seconds, "train"), unchanged if rereads_files else contextlib.nullcontext():
             model = train(dataset, settings)

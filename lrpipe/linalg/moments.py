@@ -71,10 +71,6 @@ class Moments:
         return float(self.basis.target_shift + self.gram[0, self.basis.target] / self.weight)
 
     @property
-    def target_range(self) -> tuple[float, float]:
-        return float(self.low[self.basis.layout.target]), float(self.high[self.basis.layout.target])
-
-    @property
     def used_size(self) -> int:
         """The columns of the basis, less the levels that no row has."""
         return self.basis.dense + int(np.count_nonzero(self.tally[:, 0]))

@@ -7,9 +7,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from lrpipe.compute import progress
-from lrpipe.errors import InputError, listed
+from lrpipe.errors import InputError, listed, message_of
 from lrpipe.readers.files import name_order
-from lrpipe.workspace.folder import REPORT, Workspace, error_text
+from lrpipe.workspace.folder import REPORT, Workspace
 
 
 def status(workspace: Workspace) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def verify(workspace: Workspace) -> dict[str, int]:
                 try:
                     check()
                 except InputError as error:
-                    problems.append(error_text(error))
+                    problems.append(message_of(error))
     if problems:
         raise InputError("\n".join(problems))
     return {"drops": len(drops), "rows": rows, "versions": len(manifest.versions)}

@@ -31,11 +31,6 @@ def digest(*values: object) -> str:
     return checksum(msgspec.json.encode(values))
 
 
-def error_text(error: Exception) -> str:
-    """An error as it is stored or shown for the command line."""
-    return str(error)
-
-
 class Published(msgspec.Struct, frozen=True):
     model: Fitted
     record: Record

@@ -10,14 +10,14 @@ from lrpipe.data.gathering import plan_memory
 from lrpipe.data.store import Shuffle, store_drops
 from lrpipe.design.design import needs_of
 from lrpipe.design.encoder import Tally
-from lrpipe.errors import InputError, printable
+from lrpipe.errors import InputError, message_of, printable
 from lrpipe.model.output import write_bad_rows
 from lrpipe.options.groups import SHAPES_ROWS
 from lrpipe.readers.origins import parts_by_origin
 from lrpipe.readers.parts import FirstRow, Split, keyed, side_key
 from lrpipe.readers.types import planner
 from lrpipe.readers.types.guesses import NO_GUESSES
-from lrpipe.workspace.folder import digest, error_text
+from lrpipe.workspace.folder import digest
 from lrpipe.workspace.manifest import Drop, Manifest
 from lrpipe.workspace.plan import Arrival, Plan
 from lrpipe.workspace.session import Session
@@ -44,9 +44,9 @@ def ingest(session: Session, plan: Plan) -> Plan:
             session.workspace.unfinish(manifest, drop)
             del files[arrival.file.name]
             result = InputError(f"{arrival.file.shown} changed while it was being read. It waits for the next run.")
-            progress.note(error_text(result))
+            progress.note(message_of(result))
         elif isinstance(result, InputError):
-            arrivals.append(replace(arrival, drop=replace(drop, state="quarantined", reason=error_text(result))))
+            arrivals.append(replace(arrival, drop=replace(drop, state="quarantined", reason=message_of(result))))
         else:
             arrivals.append(replace(arrival, drop=replace(drop, stored=result)))
         if isinstance(result, InputError):
@@ -62,25 +62,28 @@ def ingest(session: Session, plan: Plan) -> Plan:
 def _design_and_store(session: Session, plan: Plan, arrivals: list[Arrival]) -> tuple[Manifest, Results]:
     if plan.manifest.design is not None:
         levels = sum(map(len, session.live.model.predictor.labels)) if session.live else 0
-        return _store(session, plan, arrivals, planner.Plan(plan.manifest.design, levels, NO_GUESSES))
+        return _store(session, plan, arrivals, planner.Proposal(plan.manifest.design, levels, NO_GUESSES))
     # Drops that are already accepted decide the design, and all must go on fitting it.
     approved = [arrival for arrival in arrivals if arrival.approved]
     deciding = approved or arrivals
     files = [arrival.file for arrival in deciding]
     store = partial(_store, session, plan, deciding)
-    manifest, results = planner.with_plan(files, session.settings, session.engine, store, unanimous=bool(approved))
+    manifest, results = planner.with_proposal(files, session.settings, session.engine, store, unanimous=bool(approved))
     others = [arrival for arrival in arrivals if arrival.drop.content not in results]
     if others:
         results |= _design_and_store(session, replace(plan, manifest=manifest), others)[1]
     return manifest, results
 
 
-def _store(session: Session, plan: Plan, arrivals: list[Arrival], reading: planner.Plan) -> tuple[Manifest, Results]:
+def _store(
+    session: Session, plan: Plan, arrivals: list[Arrival], proposal: planner.Proposal
+) -> tuple[Manifest, Results]:
     workspace, engine, settings = session.workspace, session.engine, session.settings
-    design, guesses = reading.design, reading.guesses
+    design = proposal.design
+    guesses = proposal.guesses
     options = {name: value for name, value in settings.options().items() if name in SHAPES_ROWS}
     manifest = replace(plan.manifest, design=design, encoding=plan.manifest.encoding or digest(design, options)[:8])
-    plan_memory(engine, design, reading.levels, session.limit, folded=True)
+    plan_memory(engine, design, proposal.levels, session.limit, folded=True)
     split = Split(settings.splitting.seed, settings.splitting.test_size)
     needs = needs_of([design.target, *design.features])
     profiled = list(dict.fromkeys(name for name, kind in needs if kind in ("number", "exact")))

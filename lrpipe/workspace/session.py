@@ -10,10 +10,10 @@ from lrpipe.compute import progress, storage
 from lrpipe.compute.engine import Engine, start_engine
 from lrpipe.compute.memory import column_limit
 from lrpipe.data.pool import Pool, Totals
-from lrpipe.errors import InputError, LrpipeError
+from lrpipe.errors import InputError, LrpipeError, message_of
 from lrpipe.options.groups import Settings
 from lrpipe.options.parsing import given_options, make_settings
-from lrpipe.workspace.folder import Published, Workspace, error_text
+from lrpipe.workspace.folder import Published, Workspace
 from lrpipe.workspace.manifest import Manifest, Version
 from lrpipe.workspace.plan import Request
 
@@ -51,7 +51,7 @@ def _intact(workspace: Workspace, version: Version | None) -> Published | None:
     try:
         return workspace.published(version) if version else None
     except InputError as error:  # a new version can be made without it
-        progress.note(error_text(error))
+        progress.note(message_of(error))
         return None
 
 

@@ -28,7 +28,8 @@ def test_a_merge_gives_the_moments_of_all_rows_about_their_means(block):
     merged = merge_moments([moments_of(piece, 100) for piece in pieces(block)], 100)
     assert_close(merged.gram, gram_of(merged.basis, block))
     np.testing.assert_allclose(merged.gram[0, merged.basis.numbers], 0, atol=1e-11)
-    assert (merged.rows, merged.target_range) == (60, (block.target.min(), block.target.max()))
+    assert merged.rows == 60
+    assert (merged.low[-1], merged.high[-1]) == (block.target.min(), block.target.max())
     assert_close(merged.target_mean, np.average(block.target, weights=block.weights_or_ones()))
 
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from lrpipe import limits
 from lrpipe.design.scope import fold_name
 from lrpipe.errors import InputError, counted
 from lrpipe.options.groups import Reading

@@ -35,16 +35,16 @@ CORRECTIONS = 2  # after so many, all columns are counted at once
 
 
 @dataclass(frozen=True)
-class Plan:
+class Proposal:
     design: Design
     levels: int  # an estimate of how many the categories have
     guesses: Guesses
 
 
-def with_plan(
-    origins: Sequence[Any], settings: Settings, engine: Engine, learn: Callable[[Plan], R], unanimous: bool = False
+def with_proposal(
+    origins: Sequence[Any], settings: Settings, engine: Engine, learn: Callable[[Proposal], R], unanimous: bool = False
 ) -> R:
-    """The result of `learn` under the first plan that it does not disprove."""
+    """The result of `learn` under the first proposal that it does not disprove."""
     derived = {fold_name(split_definition(text)[0]) for text in settings.columns.derive}
     target = None if fold_name(settings.columns.target or "") in derived else settings.columns.target
     request = Request(
@@ -54,7 +54,7 @@ def with_plan(
         planner = _Planner(Survey(origins, request, target, unanimous), settings, engine)
         while True:
             try:
-                return learn(planner.plan())
+                return learn(planner.propose())
             except Disproved as disproved:
                 planner.correct(disproved.column)
 
@@ -86,7 +86,7 @@ class _Planner:
         doubtful = list(self._open_questions()) if self._corrections > CORRECTIONS else filter(None, [column])
         self._survey.census(set(doubtful), self._engine)
 
-    def plan(self) -> Plan:
+    def propose(self) -> Proposal:
         survey = self._survey
         if self._takes_all and survey.headings and len(survey.headings) > 1:
             survey.census((), self._engine)  # to count the files that have each column
@@ -105,7 +105,7 @@ class _Planner:
         design = replace(design, left_out=left_out, notation=_notation(survey, design, self._settings))
         categories = {variable.expr.column for variable in design.features if variable.categorical}
         levels = sum(column.level_count for name, column in columns.items() if name in categories)
-        return Plan(design, levels, self._guesses(design))
+        return Proposal(design, levels, self._guesses(design))
 
     def _guesses(self, design: Design) -> Guesses:
         survey = self._survey
