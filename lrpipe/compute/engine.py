@@ -73,6 +73,7 @@ class Engine:
     ) -> R:
         """Merge `function` of every item, neighbours first. There must be at least one item."""
         if len(items) == 1 and self.local:
+            self._admit_one(task_bytes)
             return function(items[0])
         name = secrets.token_hex(6)
         level: list[Any] = [(f"chunk-{name}", i) for i in range(len(items))]
@@ -84,6 +85,9 @@ class Engine:
                 graph[key] = Task(key, self.task(merge), List(*map(TaskRef, group)))
         result: R = self.compute(graph, level[0], task_bytes, len(items))
         return result
+
+    def _admit_one(self, task_bytes: int) -> None:
+        self.plan.admit(1, task_bytes)
 
     def compute(self, graph: Graph, keys: Any, task_bytes: int, tasks: int) -> Any:
         """The values of `keys`. So many `tasks` of the graph read rows."""
@@ -134,6 +138,9 @@ class Serial(Engine):
 
     def room(self, task_bytes: int) -> int:
         return self._room
+
+    def _admit_one(self, task_bytes: int) -> None:
+        """The task that this is part of has been counted."""
 
     def compute(self, graph: Graph, keys: Any, task_bytes: int, tasks: int) -> Any:
         return get_sync(graph, keys)

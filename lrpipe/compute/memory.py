@@ -89,7 +89,6 @@ class MemoryPlan:
         if task_bytes > self._spare:
             needed = math.ceil((self._fixed + task_bytes) / (10 * MB)) * 10
             raise InputError(f"{purpose} needs {needed:,} MB, and --memory is {self.memory}. Pass --memory {needed}MB.")
-        self.peak = max(self.peak, self._fixed + task_bytes)
 
     def plan_model(self, numeric: int, levels: int, block_cells: int, limit: int, folded: bool) -> None:
         """Refuse a model whose tasks cannot fit, and count its moments toward each later task."""
@@ -102,8 +101,11 @@ class MemoryPlan:
     def in_flight(self, task_bytes: int) -> int:
         """How many tasks of this size run at once."""
         count = max(1, min(self.threads, self._spare // (task_bytes + self._model_bytes)))
-        self.peak = max(self.peak, self._needed(count, task_bytes))
+        self.admit(count, task_bytes)
         return count
+
+    def admit(self, tasks: int, task_bytes: int) -> None:
+        self.peak = max(self.peak, self._needed(tasks, task_bytes))
 
     def _needed(self, tasks: int, task_bytes: int) -> int:
         return self._fixed + tasks * (task_bytes + self._model_bytes)

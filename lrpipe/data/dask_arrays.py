@@ -160,8 +160,10 @@ class RowArrays:
 
 
 def _optimised(array: "da.Array") -> Graph:
-    """With each block's reads and arithmetic fused into one task."""
-    return dict(array.__dask_optimize__(array.dask, array.__dask_keys__()))
+    """With each block's reads and arithmetic fused into one task. The full optimiser adds an alias to each."""
+    from dask.blockwise import optimize_blockwise
+
+    return dict(optimize_blockwise(array.dask, list(flatten(array.__dask_keys__()))))
 
 
 def state_of(reducer: Reducer[Any], block: Block) -> Any:

@@ -63,7 +63,8 @@ class Objective:
         # Terms that the moments have all products of. The other levels are known only one factor at a time.
         self.known = np.flatnonzero(problem.columns < len(problem.moments.gram))
         self.factorisation = cholesky(self.hessian(self.known))
-        self.by_qr = not self.alpha and needs_qr(problem, self.factorisation, self.known)
+        of_sums = replace(self.factorisation, norms=self.factorisation.norms * np.sqrt(problem.weight))
+        self.by_qr = not self.alpha and needs_qr(problem, of_sums, self.known)
         if self.by_qr:
             root = read_root(problem.moments, dataset) / np.sqrt(problem.weight)  # the cost is a mean
             self.factorisation = qr_factor(problem, root, self.known)
