@@ -3,16 +3,24 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 KERNEL_TESTS := tests/kernels tests/linalg $(addprefix tests/fitting/test_,numbers.py inference.py gradient.py)
+FAST_TESTS := tests/linalg tests/options tests/compute tests/data tests/test_estimator.py tests/model/test_prediction.py \
+	$(addprefix tests/kernels/test_,expansion.py update_rules.py sampling.py) \
+	$(addprefix tests/fitting/test_,inference.py levels.py) $(addprefix tests/workspace/test_,plan.py upgrade.py)
 
-.PHONY: install demo test lint test-bounds test-fuzz test-installs test-crashes bench bench-threads constraints
+.PHONY: install demo test test-fast lint test-bounds test-fuzz test-installs test-crashes bench bench-threads constraints
 
 install: $(VENV)/.installed
 
 demo: install
 	$(BIN)/lrpipe demo
 
+# Many tests start the command, which would otherwise compile itself each time if PYTHONDONTWRITEBYTECODE is set.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q lrpipe flows
 	$(BIN)/pytest --quiet --numprocesses 2
+
+test-fast: $(VENV)/.dev
+	$(BIN)/pytest --quiet --numprocesses 2 $(FAST_TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -30,7 +38,7 @@ test-installs: $(VENV)/.dev
 	LRPIPE_PYTHONS="$(or $(PYTHONS),$(PYTHON))" $(BIN)/pytest --quiet --numprocesses 2 tests/end_to_end/test_installs.py
 
 test-fuzz: $(VENV)/.dev
-	LRPIPE_FUZZ=$(or $(SEEDS),1000) $(BIN)/pytest --quiet --numprocesses 2 tests/readers/test_fuzz.py
+	LRPIPE_FUZZ=$(or $(SEEDS),1000) $(BIN)/pytest --quiet --numprocesses 2 tests/readers/test_fuzz.py tests/design/test_properties.py
 
 test-crashes: $(VENV)/.dev
 	LRPIPE_CRASHES=50 $(BIN)/pytest --quiet --numprocesses 2 tests/end_to_end/test_crashes.py

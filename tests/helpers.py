@@ -9,10 +9,12 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
+from click.testing import CliRunner
 
 import lrpipe
 
@@ -78,17 +80,41 @@ def cli(*arguments, status=0, stdin=None, env=None):
     return done
 
 
-def cli_json(*arguments, **options):
+def command(*arguments, status=0):
+    """As `cli`, but inside this process, which saves a second."""
+    from lrpipe_flows.cli import _run
+    from lrpipe_flows.cli.display import Notes
+
+    with (
+        mock.patch("sys.argv", ["lrpipe", *map(str, arguments)]),
+        mock.patch("lrpipe.compute.progress.log.handlers", [Notes()]),
+        CliRunner().isolation() as streams,
+    ):
+        returned = _run()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        done = subprocess.CompletedProcess(arguments, returned, *(each.getvalue().decode() for each in streams[:2]))
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def _strict_json(text):
     def refuse(word):
         raise AssertionError(f"{word} is not JSON")
 
-    return json.loads(cli(*arguments, "--json", **options).stdout, parse_constant=refuse)
+    return json.loads(text, parse_constant=refuse)
+
+
+def cli_json(*arguments, **options):
+    return _strict_json(cli(*arguments, "--json", **options).stdout)
+
+
+def command_json(*arguments, **options):
+    return _strict_json(command(*arguments, "--json", **options).stdout)
 
 
 def _update(workspace, data, options, accept=None, forget=None):
     """The flows' own pipeline, with plain calls in place of Prefect tasks and without the pictures."""
-    from unittest import mock
-
     from lrpipe_flows import pipeline
 
     with (

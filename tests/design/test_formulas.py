@@ -5,7 +5,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import statsmodels.formula.api as smf
-from helpers import assert_same, cli, cli_json, in_duckdb, retrain, run, table, write
+from helpers import assert_same, command, command_json, in_duckdb, retrain, run, table, write
 from patsy import Treatment  # noqa: F401  (formulas name it)
 
 import lrpipe
@@ -18,7 +18,7 @@ GRADES = ["low", "mid", "high"]
 def test_booleans_code_as_in_r(terms):
     truth = smf.ols(f"y ~ {terms}", FRAME).fit()
     path = write(FRAME.assign(flag=np.where(FRAME.flag, "yes", "no")), "t.csv")
-    result = cli_json("fit", path, "--formula", f"y ~ {terms}", "--out", "m.json")
+    result = command_json("fit", path, "--formula", f"y ~ {terms}", "--out", "m.json")
     assert result["r2"] == pytest.approx(truth.rsquared)
     for rows in (path, FRAME):
         np.testing.assert_allclose(lrpipe.load("m.json").predict(rows), truth.fittedvalues, atol=1e-9)
@@ -30,8 +30,8 @@ def test_a_plain_boolean_keeps_its_name():
 
 def test_a_name_is_removed_whatever_its_case_and_a_power_is_remarked_on():
     path = write(FRAME[["a", "z", "y"]], "t.csv")
-    assert list(cli_json("fit", path, "--formula", "y ~ . - Z")["coefficients"]) == ["Intercept", "a"]
-    assert "I(a ** 2)" in cli("fit", path, "--formula", "y ~ a + a^2").stdout
+    assert list(command_json("fit", path, "--formula", "y ~ . - Z")["coefficients"]) == ["Intercept", "a"]
+    assert "I(a ** 2)" in command("fit", path, "--formula", "y ~ a + a^2").stdout
     assert list(lrpipe.fit(path, formula="y ~ a + A + I(a^2) + I(a**2)").coefficients) == [
         "Intercept",
         "a",
@@ -102,7 +102,7 @@ def test_a_declared_order_gives_the_baseline_and_the_meaning_of_less(form):
 def test_a_rare_baseline_gets_a_check_with_a_common_one():
     frame = FRAME.copy()
     frame.loc[:1, "g"] = "arctic"
-    [check] = cli_json("fit", write(frame, "t.csv"), "--formula", "y ~ a + g")["checks"]
+    [check] = command_json("fit", write(frame, "t.csv"), "--formula", "y ~ a + g")["checks"]
     assert "arctic, has only 2 rows" in check and f"C(g, Treatment('{frame.g.mode()[0]}'))" in check
 
 
@@ -114,7 +114,7 @@ def test_a_level_that_was_not_listed_does_not_stop_a_retrain():
 
 
 def kept(path, where):
-    return cli_json("fit", path, "--formula", "y ~ 1", "--where", where)["rows"]
+    return command_json("fit", path, "--formula", "y ~ 1", "--where", where)["rows"]
 
 
 def test_a_filter_compares_in_the_type_of_its_column():

@@ -1,5 +1,6 @@
 """Seeded random tables, formulas and filters, against statsmodels, pandas and DuckDB."""
 
+import os
 from itertools import pairwise
 
 import numpy as np
@@ -10,6 +11,8 @@ import statsmodels.formula.api as smf
 from helpers import assert_same, in_duckdb, save
 
 import lrpipe
+
+MORE_SEEDS = int(os.environ.get("LRPIPE_FUZZ", 0)) // 25
 
 
 def random_table(random, rows=160, gaps=False):
@@ -48,7 +51,7 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3 + MORE_SEEDS))
 def test_format_order_and_cuts_change_no_model(seed, tmp_path):
     random = np.random.default_rng(seed)
     frame = random_table(random, gaps=True)
@@ -123,7 +126,7 @@ def test_random_filters_keep_the_rows_that_pandas_keeps(seed):
         assert (fitted.rows, fitted.coefficients["Intercept"]) == (len(kept), pytest.approx(kept.y.mean())), where
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(9 + MORE_SEEDS))
 def test_sql_equals_predict_for_random_models_and_reading_options(seed):
     random = np.random.default_rng(seed)
     variables = ["x", "log(x)", "round(z, -2)", "p", "q", "g", "h", "C(n % 3)", "C(month(t))", "weekday(t)", "I(x > 1)"]

@@ -129,4 +129,6 @@ def test_prefect_yaml_runs_on_a_process_worker_from_the_wheel(server, wheel):
         score = api.get("/deployments/name/score/batch").json()["id"]
         wait_for(lambda: api.post(f"/deployments/{score}/create_flow_run", json={"parameters": parameters}).is_success)
         wait_for(lambda: live() == 2 and Path("out.parquet").exists())
+        running = {"flow_runs": {"state": {"type": {"any_": ["PENDING", "RUNNING"]}}}}
+        wait_for(lambda: not api.post("/flow_runs/count", json=running).json())  # or they would outlive the worker
     assert len(pd.read_parquet("out.parquet")) == 1200

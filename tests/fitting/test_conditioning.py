@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from helpers import cli_json, run, table, write
+from helpers import command_json, run, table, write
 
 import lrpipe
 from lrpipe import LinearRegression
@@ -28,7 +28,7 @@ def powers(frame):
 
 
 def test_folds_and_curves_fit_the_quartic(years):
-    result = cli_json("run", write(years, "data/a.csv"), "--workspace", "ws", "--formula", QUARTIC)
+    result = run(write(years, "data/a.csv"), formula=QUARTIC)
     assert result["cross_validation"]["rmse"] == pytest.approx(0.1, rel=0.05)
     np.testing.assert_allclose(np.sqrt(2 * np.array(result["learning_curve"]["cv_cost"][-6:])), 0.1, rtol=0.06)
 
@@ -91,7 +91,7 @@ def lopsided(rows, levels):
 
 def test_a_baseline_of_tiny_weight_aliases_no_level():
     frame = lopsided(600, 3)
-    result = cli_json("fit", write(frame, "a.csv"), "--formula", "y ~ g + a + b", "--weights", "w")
+    result = command_json("fit", write(frame, "a.csv"), "--formula", "y ~ g + a + b", "--weights", "w")
     # With a term for every level the columns are nearly orthogonal, so statsmodels keeps its digits.
     truth = smf.wls("y ~ 0 + g + a + b", frame, weights=frame.w).fit(method="qr")
     contrasts = np.eye(5)
@@ -109,3 +109,9 @@ def test_tiny_weights_leave_the_mean_of_their_own_rows(formula, levels, rows):
     model, light = lrpipe.fit(frame, formula=formula, weights="w"), frame[frame.g == "east"]
     assert model.fitted.aliased == []
     assert model.predict(light).mean() == pytest.approx(light.y.mean(), rel=1e-6)
+
+
+def test_the_size_of_the_weights_asks_for_no_further_pass():
+    frame = table().assign(light=1.0, heavy=1e9)
+    light, heavy = (lrpipe.fit(frame, formula="y ~ a + b", weights=w, solver="sgd") for w in ("light", "heavy"))
+    assert heavy.to_dict()["passes"] == light.to_dict()["passes"]

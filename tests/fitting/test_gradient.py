@@ -142,7 +142,8 @@ def test_a_wide_run_still_has_curves_and_scores():
 
 
 @pytest.mark.parametrize(
-    "options", [{"solver": "sgd", "epochs": 3}, {"solver": "minibatch"}, {"solver": "batch", "learning_rate": 0.3}]
+    "options",
+    [{"solver": "sgd", "epochs": 3}, {"solver": "minibatch"}, {"solver": "batch", "learning_rate": 0.3, "epochs": 12}],
 )
 def test_interrupted_training_resumes_to_the_same_bits(options, small_chunks, monkeypatch, caplog):
     write(table(5000), "data/a.csv")

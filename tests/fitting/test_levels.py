@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from helpers import assert_same, cli_json, run, stored, table, write
+from helpers import assert_same, command_json, run, stored, table, write
 
 import lrpipe
 
@@ -20,7 +20,7 @@ def stores():
 
 @pytest.mark.parametrize("options", [(), ("--solver", "exact", "--memory", "500MB")], ids=str)
 def test_a_filter_that_leaves_few_levels_gives_an_exact_fit(stores, options):
-    result = cli_json("fit", write(stores, "a.csv"), "--formula", FORMULA, "--where", "store < 20", *options)
+    result = command_json("fit", write(stores, "a.csv"), "--formula", FORMULA, "--where", "store < 20", *options)
     truth = smf.ols(FORMULA, stores[stores.store < 20]).fit()
     assert_same(result["coefficients"], truth.params.to_dict())
     assert_same(result["std_errors"], truth.bse.to_dict())
@@ -42,7 +42,7 @@ def test_levels_without_a_target_do_not_count(stores):
 
 
 def test_the_clusters_own_levels_get_no_standard_error():
-    result = cli_json("fit", write(table(), "a.csv"), "--formula", "y ~ g", "--cluster", "g")
+    result = command_json("fit", write(table(), "a.csv"), "--formula", "y ~ g", "--cluster", "g")
     assert list(result["std_errors"].values()) == [None] * 3
     assert result["f_statistic"] is None
     assert "single clusters of g" in result["checks"][0]

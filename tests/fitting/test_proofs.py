@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import cli_json, run, write
+from helpers import command_json, run, write
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
@@ -38,7 +38,7 @@ def movers(workers=6000, firms=600):
 @pytest.mark.parametrize("solver", ["batch", "sgd", "minibatch"])
 def test_a_slope_that_the_levels_hide_is_found(solver):
     frame, slope = hidden_slope()
-    result = cli_json("fit", write(frame, "a.parquet"), "--formula", "y ~ x + C(g)", "--solver", solver)
+    result = command_json("fit", write(frame, "a.parquet"), "--formula", "y ~ x + C(g)", "--solver", solver)
     assert result["converged"]
     assert result["coefficients"]["x"] == pytest.approx(slope, rel=1e-4)
 
@@ -80,7 +80,7 @@ def test_given_epochs_that_reach_the_optimum_are_converged():
 def test_weakly_linked_categories_reach_the_optimum(solver, tolerance):
     frame, least = movers()
     formula = "y ~ x + C(worker) + C(firm)"
-    result = cli_json("fit", write(frame, "a.parquet"), "--formula", formula, "--solver", solver)
+    result = command_json("fit", write(frame, "a.parquet"), "--formula", formula, "--solver", solver)
     assert result["converged"]
     assert result["rmse"] ** 2 == pytest.approx(least, rel=tolerance)
 
@@ -118,8 +118,8 @@ def test_a_lasso_that_does_not_settle_is_not_converged(monkeypatch, caplog):
 
 def test_memory_does_not_change_sgd_on_hundreds_of_levels():
     write(hidden_slope(spread=100, rows=12_000, levels=600)[0], "a.parquet")
-    command = ("fit", "a.parquet", "--formula", "y ~ x + C(g)", "--solver", "sgd", "--epochs", 2, "--memory")
-    assert cli_json(*command, "500MB")["coefficients"] == cli_json(*command, "1GB")["coefficients"]
+    arguments = ("fit", "a.parquet", "--formula", "y ~ x + C(g)", "--solver", "sgd", "--epochs", 2, "--memory")
+    assert command_json(*arguments, "500MB")["coefficients"] == command_json(*arguments, "1GB")["coefficients"]
 
 
 @pytest.mark.parametrize("solver", ["sgd", "minibatch"])

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import threadpoolctl
-from helpers import cli, cli_json, table, write
+from helpers import cli, command_json, table, write
 
 import lrpipe
 from lrpipe.fitting import from_sources
@@ -153,7 +153,7 @@ def clustered(g, clusters):
 def test_more_clusters_than_levels_survive_a_temporary_copy():
     """So many levels occur once that the sample promises too many for the exact solver, and the rows are spooled."""
     frame = clustered(np.r_[np.arange(2000) % 20, np.arange(20, 1020)], 4000)
-    result = cli_json("fit", write(frame, "a.csv"), "--formula", "y ~ a + C(g)", "--cluster", "c")
+    result = command_json("fit", write(frame, "a.csv"), "--formula", "y ~ a + C(g)", "--cluster", "c")
     assert_clustered_errors(result, frame)
 
 
@@ -161,7 +161,7 @@ def test_a_cluster_in_each_file_survives_a_temporary_copy():
     frame = clustered(np.r_[np.arange(3000) % 20, np.arange(20, 20_000)], 130)
     for c, rows in frame.groupby("c"):
         write(rows, f"data/{c}.csv")
-    result = cli_json("fit", "data", "--formula", "y ~ a + C(g)", "--cluster", "c", "--where", "g < 20")
+    result = command_json("fit", "data", "--formula", "y ~ a + C(g)", "--cluster", "c", "--where", "g < 20")
     assert_clustered_errors(result, frame[frame.g < 20])
 
 

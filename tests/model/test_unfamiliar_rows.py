@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import cli, cli_json, in_duckdb, save, table, write
+from helpers import cli, command, command_json, in_duckdb, save, table, write
 
 import lrpipe
 
@@ -12,14 +12,14 @@ def test_a_first_blank_is_counted_and_said():
     lrpipe.fit(table(), target="y", out="m.json")
     new = table(10, 1)
     new.loc[:2, "a"], new.loc[2:3, "g"] = np.nan, None
-    done = cli("predict", "m.json", write(new, "new.csv"), "--out", "out.csv", "--json")
+    done = command("predict", "m.json", write(new, "new.csv"), "--out", "out.csv", "--json")
     assert '"imputed_rows":4' in done.stdout and '"unseen_level_rows":0' in done.stdout
     assert "4 rows had a missing value (g, a)" in done.stderr
 
 
 def intervals(model, frame):
     model.save("m.json")
-    notes = cli("predict", "m.json", write(frame, "new.csv"), "--out", "out.csv", "--interval", "0.95").stderr
+    notes = command("predict", "m.json", write(frame, "new.csv"), "--out", "out.csv", "--interval", "0.95").stderr
     return pd.read_csv("out.csv"), notes
 
 
@@ -80,7 +80,7 @@ def test_an_unseen_pair_does_not_depend_on_the_coding(formulas):
 
 def test_an_unseen_pair_gets_the_effects_of_its_levels():
     for terms in ("A:B", "B:A"):
-        cli("fit", write(crossed(), "t.csv"), "--formula", f"y ~ {terms} + D + x", "--out", "m.json")
+        command("fit", write(crossed(), "t.csv"), "--formula", f"y ~ {terms} + D + x", "--out", "m.json")
         assert lrpipe.load("m.json").predict(NEW[:2]) == pytest.approx([18, 4])
 
 
@@ -92,9 +92,9 @@ def test_a_new_level_without_its_number_gets_the_mean_of_both():
 def test_sql_reads_columns_as_predict_does():
     frame = table().assign(member=lambda f: np.where(f.a > 3, "yes", "no")).replace("east", "east\u00a0")
     frame.loc[::9, "b"] = -999
-    cli("fit", write(frame, "t.csv"), "--formula", "y ~ b + g + C(member)", "--na-values=-999", "--out", "m.json")
+    command("fit", write(frame, "t.csv"), "--formula", "y ~ b + g + C(member)", "--na-values=-999", "--out", "m.json")
     model = lrpipe.load("m.json")
-    assert cli("export", "m.json", "--to", "sql").stdout.strip() == model.to_sql()
+    assert command("export", "m.json", "--to", "sql").stdout.strip() == model.to_sql()
     for rows in (frame, "'t.csv'", "read_csv('t.csv', all_varchar=true)"):
         np.testing.assert_allclose(in_duckdb(model, rows), model.predict("t.csv"), rtol=1e-12)
 
@@ -102,7 +102,7 @@ def test_sql_reads_columns_as_predict_does():
 def test_kept_codes_keep_their_spelling(small_chunks):
     lrpipe.fit(table(), formula="y ~ a", out="m.json")
     frame = table(3000).assign(code=["1.1"] * 2000 + ["1.10"] * 1000, price="12.50")
-    cli("predict", "m.json", write(frame, "t.csv"), "--keep", "code,price", "--out", "whole.parquet")
+    command("predict", "m.json", write(frame, "t.csv"), "--keep", "code,price", "--out", "whole.parquet")
     lrpipe.load("m.json").predict_to("t.csv", "pieces.parquet", ["code", "price"])
     for found in map(pd.read_parquet, ("whole.parquet", "pieces.parquet")):
         assert (found.code.tolist(), found.price[0]) == (frame.code.tolist(), 12.5)
@@ -111,7 +111,7 @@ def test_kept_codes_keep_their_spelling(small_chunks):
 def test_the_baseline_of_an_online_state_is_the_mean():
     frame = table().assign(y=lambda f: f.y + 100)
     cli("online", "state.json", "--target", "y", stdin=frame.to_csv(index=False))
-    scores = cli_json("evaluate", "state.json", save(frame.to_csv(index=False)))
+    scores = command_json("evaluate", "state.json", save(frame.to_csv(index=False)))
     assert scores["baseline_rmse"] == pytest.approx(frame.y.std(ddof=0))
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import assert_same, cli, cli_json, in_duckdb, retrain, run, save, table, write
+from helpers import assert_same, command, command_json, in_duckdb, retrain, run, save, table, write
 
 import lrpipe
 
@@ -26,7 +26,7 @@ def test_one_leading_zero_among_quantities_changes_nothing():
     cells = np.random.default_rng(0).integers(1, 60, 3000).astype(str)
     cells[1500] = "07"
     frame = with_column(cells)
-    result = cli_json("fit", write(frame, "t.csv"), "--target", "y")
+    result = command_json("fit", write(frame, "t.csv"), "--target", "y")
     assert_same(result["coefficients"], lrpipe.fit(frame.astype({"k": int}), target="y"))
     assert "leading zero in 1 cell" in result["checks"][0]
 
@@ -48,7 +48,7 @@ SORTED_COLUMNS = {
 def test_row_order_never_changes_a_role(name):
     cells, role = SORTED_COLUMNS[name]
     frame = with_column(cells)
-    first = cli_json("fit", write(frame, "up.csv"), "--target", "y")
+    first = command_json("fit", write(frame, "up.csv"), "--target", "y")
     assert ("k" in first["coefficients"], "k" in first["left_out"]) == (role == "number", role == "left out")
     for rows in (frame[::-1], frame.sample(frac=1, random_state=0)):
         assert_same(lrpipe.fit(write(rows, "other.csv"), target="y"), first["coefficients"], 1e-7)
@@ -77,7 +77,7 @@ def test_levels_that_add_up_over_files_leave_a_column_out():
 
 def test_a_declared_string_stays_one_though_null_at_first():
     frame = with_column([None] * 25_000 + ["1", "2", "3"] * 100)
-    assert "k[T.2]" in cli_json("fit", write(frame, "t.parquet"), "--target", "y")["coefficients"]
+    assert "k[T.2]" in command_json("fit", write(frame, "t.parquet"), "--target", "y")["coefficients"]
 
 
 def test_a_type_made_up_for_an_empty_column_does_not_count():
@@ -91,9 +91,9 @@ def test_a_type_made_up_for_an_empty_column_does_not_count():
 def test_compact_times_are_times():
     times = pd.date_range("2014-05-02", periods=600, freq="D")
     path = write(with_column(times.strftime("%Y%m%dT%H%M%S")), "t.csv")
-    assert cli_json("fit", path, "--target", "y")["left_out"] == {"k": "dates"}
+    assert command_json("fit", path, "--target", "y")["left_out"] == {"k": "dates"}
     expected = lrpipe.fit(with_column(times.month), formula="y ~ k").coefficients["k"]
-    assert cli_json("fit", path, "--formula", "y ~ month(k)")["coefficients"]["month(k)"] == pytest.approx(expected)
+    assert command_json("fit", path, "--formula", "y ~ month(k)")["coefficients"]["month(k)"] == pytest.approx(expected)
 
 
 def test_durations_and_times_of_day_count_in_seconds_in_every_format():
@@ -117,7 +117,9 @@ def test_a_json_key_may_first_appear_late():
     for i, row in enumerate(rows[25_000:]):
         row["late"] = i % 7
     save("\n".join(map(json.dumps, rows)), "t.jsonl")
-    assert_same(cli_json("fit", "t.jsonl", "--target", "y")["coefficients"], lrpipe.fit(pd.DataFrame(rows), target="y"))
+    assert_same(
+        command_json("fit", "t.jsonl", "--target", "y")["coefficients"], lrpipe.fit(pd.DataFrame(rows), target="y")
+    )
 
 
 def thousands(cells):
@@ -127,7 +129,7 @@ def thousands(cells):
 def test_the_decimal_option_wins_and_an_odd_cell_is_an_error():
     cells = [f"1.{250 + i}" for i in range(300)]
     assert lrpipe.fit(thousands(cells), target="y", decimal=",").coefficients["x"] == pytest.approx(1)
-    error = cli("fit", thousands([*cells, "1.25"]), "--target", "y", "--decimal", ",", status=2).stderr
+    error = command("fit", thousands([*cells, "1.25"]), "--target", "y", "--decimal", ",", status=2).stderr
     assert 'line 302, column "x": "1.25"' in error and "--decimal" in error and "--bad-rows" not in error
 
 
@@ -196,7 +198,7 @@ def test_one_zone_is_kept_in_the_model():
     for training, options in [*((form, []) for form in forms[:2]), ("utc.csv", ["--timezone", "America/New_York"])]:
         assert (
             "clock of America/New_York"
-            in cli("fit", training, "--formula", CLOCK_FORMULA, "--out", "m.json", *options).stdout
+            in command("fit", training, "--formula", CLOCK_FORMULA, "--out", "m.json", *options).stdout
         )
         model = lrpipe.load("m.json")
         for form in forms:
@@ -229,7 +231,7 @@ def test_fixed_offsets_and_endless_times_are_read():
     }
     pq.write_table(pa.table(dict(frame) | columns), "t.parquet")
     expected = lrpipe.fit(frame, target="y")
-    assert_same(cli_json("run", "t.parquet", "--workspace", "ws", "--target", "y", "--test-size", "0"), expected)
+    assert_same(run("t.parquet", target="y", test_size=0), expected)
     model = lrpipe.fit("t.parquet", formula="y ~ hour(india) + year(until) + hour(until)")
     assert model.fitted.missing["hour(until)"] == 86
     hours = lrpipe.fit(pa.table({"t": columns["india"], "y": (np.arange(600) + 5) % 24}), formula="y ~ hour(t)")

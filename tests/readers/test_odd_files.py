@@ -8,7 +8,7 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
-from helpers import assert_same, cli, cli_json, retrain, run, save, stored, table, write
+from helpers import assert_same, command, command_json, retrain, run, save, stored, table, write
 
 import lrpipe
 
@@ -44,7 +44,7 @@ def test_table_formats_are_refused_by_name(log, kind):
     folder = "lake/data" if kind == "Iceberg" else "lake"
     files = [write(table(seed=i), f"{folder}/day=1/{i}.parquet") for i in range(2)]
     save("{}", f"lake/{log}")
-    assert f"{kind} table" in cli("fit", "lake", "--target", "y", status=2).stderr
+    assert f"{kind} table" in command("fit", "lake", "--target", "y", status=2).stderr
     for data in (".", f"{folder}/day=1", f"{folder}/*/*.parquet", files):
         assert f"{kind} table" in refusal(data)
 
@@ -53,13 +53,13 @@ def test_files_that_are_passed_over_are_listed():
     for name in ("a.csv", "#2.csv", "_2023/x.csv", "_SUCCESS"):
         save(CLEAN, f"data/{name}")
     save(gzip.compress(CLEAN.encode()), "data/_c.csv.gz")
-    notes = cli("fit", "data", "--target", "y").stderr
+    notes = command("fit", "data", "--target", "y").stderr
     assert "#2.csv, _2023/x.csv, _c.csv.gz, _SUCCESS" in notes
 
 
 def test_the_same_file_counts_once(caplog):
     shutil.copy(save(CLEAN, "data/a.csv"), "data/b.csv")
-    done = cli("fit", "data", "data/a.csv", "--target", "y")
+    done = command("fit", "data", "data/a.csv", "--target", "y")
     assert "300 rows" in done.stdout and "b.csv (as a.csv)" in done.stderr and "second mention" in done.stderr
     model = lrpipe.fit("data", target="y")
     assert (model.evaluate("data").rows, len(model.predict("data"))) == (300, 600)
@@ -75,10 +75,10 @@ def test_the_first_visible_sheet_is_read_and_its_errors_are_as_in_csv(clean):
             sheet.append(row)
     book.active = 1
     book.save("t.xlsx")
-    assert_same(cli_json("fit", "t.xlsx", "--target", "y")["coefficients"], clean)
+    assert_same(command_json("fit", "t.xlsx", "--target", "y")["coefficients"], clean)
     book["Data"]["A5"] = "#REF!"
     book.save("t.xlsx")
-    error = cli("fit", "t.xlsx", "--target", "y", status=2).stderr
+    error = command("fit", "t.xlsx", "--target", "y", status=2).stderr
     assert 'line 5, column "a": "#REF!" is not a number' in error and "--na-values" in error
     assert lrpipe.fit("t.xlsx", target="y", na_values="#REF!").fitted.missing == {"a": 1}
 
@@ -87,7 +87,7 @@ def test_the_first_visible_sheet_is_read_and_its_errors_are_as_in_csv(clean):
 def test_two_stray_quotes_swallow_no_rows(apart):
     lines = LINES.copy()
     lines[50], lines[50 + apart] = '1,2,"east,3', '1,2,west",3'
-    error = cli("fit", save("\n".join(lines)), "--target", "y", "--bad-rows", "skip", status=2).stderr
+    error = command("fit", save("\n".join(lines)), "--target", "y", "--bad-rows", "skip", status=2).stderr
     assert f"line 51: a quote opens here and closes in line {51 + apart}" in error
 
 
@@ -96,7 +96,7 @@ def test_a_second_table_is_never_merged(lines):
     for option in ("error", "skip"):
         error = refusal(with_lines(150, *lines), target="y", bad_rows=option)
         assert "second table" in error and "bad_rows" not in error
-    assert "second table" in cli("fit", "t.csv", "--target", "y", status=2).stderr
+    assert "second table" in command("fit", "t.csv", "--target", "y", status=2).stderr
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,9 @@ def test_a_header_that_numpy_wrote():
 
 def test_a_first_cell_may_look_like_a_compressed_stream():
     frame = FRAME[["g", "a", "y"]].assign(g=lambda f: "x^" + f.g)
-    assert_same(cli_json("fit", write(frame, "t.csv"), "--target", "y")["coefficients"], lrpipe.fit(frame, target="y"))
+    assert_same(
+        command_json("fit", write(frame, "t.csv"), "--target", "y")["coefficients"], lrpipe.fit(frame, target="y")
+    )
 
 
 def test_amounts_in_several_currencies_are_refused():
@@ -168,7 +170,7 @@ def test_a_value_that_stands_for_missing_gets_a_check():
     frame = table(2000)
     assert lrpipe.fit(frame, target="y").fitted.checks == []
     frame.loc[frame.index % 50 < 9, ["a", "b"]] = -200
-    checks = cli_json("fit", write(frame, "t.csv"), "--target", "y")["checks"]
+    checks = command_json("fit", write(frame, "t.csv"), "--target", "y")["checks"]
     assert [check[0] for check in checks if "exactly -200 in 18.0%" in check and "--na-values=-200" in check] == [
         "a",
         "b",
@@ -184,7 +186,7 @@ def test_daily_files_in_one_row_order_hold_out_different_rows(dated):
         frame = pd.DataFrame({"date": f"2024-02-{day:02}", "store": range(200), "promo": promo})
         frame["sales"] = effects + 5 * promo + np.r_[0, random.standard_normal(199)]
         write(frame if dated else frame.drop(columns="date"), f"data/{day}.csv")
-    result = cli_json("run", "data", "--workspace", "ws", "--target", "sales", "--categorical", "store")
+    result = run(target="sales", categorical="store")
     assert len(result["model"]["coefficients"]) == 201 and result["test"]["r2"] > 0.999
 
     before = set(stored(held_out=True)[:, -1])
