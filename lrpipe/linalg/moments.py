@@ -175,7 +175,8 @@ def triangle(stacked: list[Array]) -> Array:
 def merge_moments(many: Sequence[Moments], limit: int) -> Moments:
     """The moments of all the rows, shifted to their means. Nothing is ever subtracted."""
     many = [each for each in many if each.rows] or many[:1]
-    low, high = np.min([m.low for m in many], axis=0), np.max([m.high for m in many], axis=0)
+    low = np.min([m.low for m in many], axis=0)
+    high = np.max([m.high for m in many], axis=0)
     shifts = np.array([m.basis.shift for m in many])
     observed = np.array([m.observed for m in many])
     offsets = np.array([m.gram[0, m.basis.numbers] for m in many])  # these three are (len(many), numbers)
@@ -226,7 +227,8 @@ def _add_levels(block: Block, basis: Basis, weights: Array, gram: Array, tally: 
     tiles.add_levels(block.columns, block.codes, basis.expansion(block.layout), weights, tally, cross)
     if not len(cross):
         return
-    gram[dense:, :dense], gram[:dense, dense:] = cross[:, :dense], cross[:, :dense].T
+    gram[dense:, :dense] = cross[:, :dense]
+    gram[:dense, dense:] = cross[:, :dense].T
     np.fill_diagonal(gram[dense:, dense:], tally[:, 2])
     for (e, first), (f, second) in itertools.combinations(enumerate(block.layout.multipliers), 2):
         products = weights
@@ -234,7 +236,8 @@ def _add_levels(block: Block, basis: Basis, weights: Array, gram: Array, tally: 
             products = products * multiplier if len(products) else multiplier.astype(np.float64)
         pairs = np.zeros((basis.labels.sizes[e], basis.labels.sizes[f]))
         tiles.add_pairs(block.codes, e, f, products, pairs)
-        gram[basis.levels(e), basis.levels(f)], gram[basis.levels(f), basis.levels(e)] = pairs, pairs.T
+        gram[basis.levels(e), basis.levels(f)] = pairs
+        gram[basis.levels(f), basis.levels(e)] = pairs.T
 
 
 def _centres(block: Block, low: Array, high: Array) -> Array:
@@ -249,7 +252,8 @@ def _centres(block: Block, low: Array, high: Array) -> Array:
 
 
 def _dense_gram(block: Block, basis: Basis, weights: Array) -> Array:
-    rows, dense = len(block), basis.dense
+    rows = len(block)
+    dense = basis.dense
     expansion = basis.expansion(block.layout)
     roots = np.sqrt(weights)
     if dense <= NARROW_COLUMNS and rows > 4096:

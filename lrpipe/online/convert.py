@@ -45,7 +45,8 @@ def learner_from(model: Fitted, half_life: float | None) -> Learner:
     constant = trained.theta[0] + basis.target_shift
     for j, number in enumerate(model.design.numeric):
         term = add((number.name, None), trained.shift[j], trained.theta[1 + j], trained.spread[1 + j] ** 2)
-        term["low"], term["high"] = trained.low[j], trained.high[j]
+        term["low"] = trained.low[j]
+        term["high"] = trained.high[j]
         if not (column := int(term["column"])):
             constant -= trained.theta[1 + j] * trained.shift[j]
         elif (indicator := basis.indicators[j]) >= 0 and core["size"] < rls.CAPACITY:

@@ -16,7 +16,8 @@ from lrpipe.kernels import rls
 from lrpipe.model.fitted import decode_stored
 from lrpipe.options.groups import Settings
 
-ONLINE_FORMAT, ONLINE_VERSION = "lrpipe-online-state", 2
+ONLINE_FORMAT = "lrpipe-online-state"
+ONLINE_VERSION = 2
 
 Key = tuple[str, str | None]  # a feature, and its level if it is a category
 
@@ -102,7 +103,8 @@ class Learner:
         learner.notation = stored.notation or (stored.design.notation if stored.design else Notation())
         for key in stored.keys:
             learner.slot(key, True)
-        core, terms = learner.core, learner.terms[: len(learner.slots)]
+        core = learner.core
+        terms = learner.terms[: len(learner.slots)]
         if (len(stored.core), len(stored.terms), len(stored.keys)) == (core.nbytes, terms.nbytes, len(terms)):
             learner.core_cells[:] = np.frombuffer(stored.core, "<f8")
             terms.view(float)[:] = np.frombuffer(stored.terms, "<f8")

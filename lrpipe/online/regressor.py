@@ -73,7 +73,8 @@ class OnlineRegressor:
             if len(x) != self._count or not math.hypot(*(numbers := self._pick(x))) <= limits.MAGNITUDE:
                 raise KeyError
             self._pack(self._buffer, 0, *numbers, y)
-            values, slots = self._values, self._slots
+            values = self._values
+            slots = self._slots
         except (KeyError, TypeError):
             values, slots = encode_example(learner, x, y) if self._encoded else self._encode(x, y)
         kernel = predict_and_learn.compiled or predict_and_learn
@@ -81,7 +82,8 @@ class OnlineRegressor:
 
     def _encode(self, x: Mapping[Any, Any], y: float) -> tuple[Array, Array]:
         learner = self._learner
-        values, slots = [], []
+        values = []
+        slots = []
         for key, value in x.items():
             name = str(key)
             label = None

@@ -52,7 +52,8 @@ def learn_stream(learner: Learner, state_url: str, descriptor: int, out: IO[byte
     stream = Stream(learner)
     pending = b""
     overlong = False
-    saved_rows, saved_at = -1 if learner.rows else 0, time.monotonic()
+    saved_rows = -1 if learner.rows else 0
+    saved_at = time.monotonic()
     with contextlib.ExitStack() as stack:
         stop = _stop_requests(stack)
         try:
@@ -70,7 +71,8 @@ def learn_stream(learner: Learner, state_url: str, descriptor: int, out: IO[byte
                 out.flush()
                 if learner.rows != saved_rows and time.monotonic() - saved_at >= save_seconds:
                     learner.save(state_url)
-                    saved_rows, saved_at = learner.rows, time.monotonic()
+                    saved_rows = learner.rows
+                    saved_at = time.monotonic()
             if pending and not stop:
                 out.writelines(stream.feed(pending + b"\n"))
                 out.flush()

@@ -55,7 +55,8 @@ class Stream:
         self._started = bool(data.strip())
         if not self._started or data.lstrip().startswith(b"{"):
             return data
-        learner, roles = self._learner, self._roles
+        learner = self._learner
+        roles = self._roles
         self._header = find_header(data, [str(roles.target), *learner.kinds], learner.settings.reading, SHOWN)
         self._names = self._header.names
         self._lines += self._header.lines
@@ -145,7 +146,8 @@ class Stream:
         """The columns to read. A new one takes its kind from the first values that it shows."""
         if design := self._learner.design:
             return list(needs_of(design.variables))
-        kinds, roles = self._learner.kinds, self._roles
+        kinds = self._learner.kinds
+        roles = self._roles
         known = {"", *map(fold_name, [str(roles.target), *kinds, *roles.exclude])}
         wanted = set(map(fold_name, roles.features or self._names)) - known
         new = {i: False for i, name in enumerate(self._names) if fold_name(name) in wanted}

@@ -35,7 +35,8 @@ def number(value: float | None, digits: int = 4) -> str:
 
 def coefficient_rows(model: Fitted, most: int | None = None, level: float = 0.95) -> list[Row]:
     """In term order. With `most`, only the intercept and the largest standardised effects."""
-    names, estimates = list(model.coefficients), np.array(list(model.coefficients.values()))
+    names = list(model.coefficients)
+    estimates = np.array(list(model.coefficients.values()))
     spreads = np.array(model.predictor.spread)[model.columns]
     sizes = np.where(np.array(model.columns) == 0, np.inf, np.abs(model.centred_coefficients()) * spreads)
     aliased = set(model.aliased)
@@ -88,7 +89,8 @@ def fit_statistics(model: Fitted) -> Iterator[str]:
         return
     from scipy.special import fdtrc
 
-    adjusted, sigma = number(inference.adjusted_r2), number(inference.residual_sd)
+    adjusted = number(inference.adjusted_r2)
+    sigma = number(inference.residual_sd)
     yield f"{first}, adjusted R² {adjusted}, residual standard error {sigma}"
     test = ""
     if inference.f_statistic is not None:

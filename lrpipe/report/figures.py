@@ -24,7 +24,9 @@ from lrpipe.linalg.block import Block
 from lrpipe.model.fitted import Descent, Fitted, PenaltyPath
 from lrpipe.model.record import Curve, DropPoint, Record
 
-BLUE, ORANGE, GREY = "#2563a8", "#d9731a", "#8a93a0"
+BLUE = "#2563a8"
+ORANGE = "#d9731a"
+GREY = "#8a93a0"
 BARS = 12
 _drawing = threading.Lock()  # styles and warning filters are global: overlapping threads would restore each other's
 _STYLE: Any = {
@@ -74,7 +76,8 @@ def _logarithmic(axes: Axes, formatter: EngFormatter | str) -> None:
 
 
 def _curves(curve: Curve, axes: Axes) -> None:
-    cost, spread = np.array(curve.cv_cost), np.array(curve.cv_spread)
+    cost = np.array(curve.cv_cost)
+    spread = np.array(curve.cv_spread)
     axes.fill_between(curve.sizes, cost - spread, cost + spread, color=ORANGE, alpha=0.15, linewidth=0)
     axes.plot(curve.sizes, cost, "o-", color=ORANGE, markersize=4, label="Cross-validation")
     axes.plot(curve.sizes, curve.train_cost, "o-", color=BLUE, markersize=4, label="Training")
@@ -89,7 +92,8 @@ def _curves(curve: Curve, axes: Axes) -> None:
 
 
 def _monitor(descent: Descent, by_row: bool, axes: Axes) -> None:
-    at, cost = np.array(descent.monitor_at), np.array(descent.monitor_cost)
+    at = np.array(descent.monitor_at)
+    cost = np.array(descent.monitor_cost)
     axes.plot(at, cost, "-" if by_row else "o-", color=BLUE, alpha=0.3 if by_row else 1, linewidth=1, label="Cost")
     if by_row and len(cost) >= 10:
         window = np.ones(max(3, len(cost) // 25))
@@ -120,7 +124,8 @@ def _density(x: Array, y: Array, labels: tuple[str, str], diagonal: bool, axes: 
 
 def _effects(model: Fitted, axes: Axes) -> None:
     basis = model.linear.basis
-    names, columns = list(model.coefficients), np.array(model.columns)
+    names = list(model.coefficients)
+    columns = np.array(model.columns)
     spreads = np.array(model.predictor.spread)[columns]
     effects = model.centred_coefficients() * spreads
     shown = [j for j in np.argsort(np.abs(effects))[-BARS:] if spreads[j]]
@@ -151,7 +156,8 @@ def _by_category(codes: Array, labels: Any, residuals: Array, axes: Axes) -> Non
 
 
 def _path(path: PenaltyPath, alpha: float, axes: Axes) -> None:
-    named, effects = list(path.effects)[:6], list(path.effects.values())
+    named = list(path.effects)[:6]
+    effects = list(path.effects.values())
     lines = [axes.plot(path.alphas, each, linewidth=1.3)[0] for each in effects[: len(named)]]
     for each in effects[len(named) :]:
         axes.plot(path.alphas, each, linewidth=0.8, color=GREY)
@@ -193,7 +199,8 @@ def _pictures(model: Fitted, record: Record | None, sample: Block) -> Iterator[P
             caption += " Levels are measured from their category's average."
         yield _draw("effects", "Largest effects", caption, partial(_effects, model), 0.38)
     if len(sample):
-        actual, predicted = sample.target.astype(np.float64), model.linear.predict(sample)
+        actual = sample.target.astype(np.float64)
+        predicted = model.linear.predict(sample)
         residuals = actual - predicted
         name = _short(model.design.target.name)
         plot = partial(_density, actual, predicted, (f"Actual {name}", "Predicted"), True)

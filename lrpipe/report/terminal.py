@@ -81,7 +81,8 @@ def outcome_summary(outcome: "Outcome") -> str:
 
 def status_summary(status: dict[str, Any], most: int = 15) -> str:
     """The latest drops and versions, and every drop that is not accepted."""
-    drops, versions = status["drops"], status["versions"]
+    drops = status["drops"]
+    versions = status["versions"]
     shown = [drop for i, drop in enumerate(drops) if drop["state"] != "accepted" or i >= len(drops) - most]
     data = ", ".join(map(storage.shown, status["data"]))
     lines = [printable(f"{storage.shown(status['workspace'])} learns from {data}"), ""]

@@ -24,13 +24,15 @@ MOVES_KEPT = 20
 
 
 def evaluate_model(session: Session, window: Window, trained: Trained) -> Record:
-    model, curve = trained.model, trained.curve
+    model = trained.model
+    curve = trained.curve
     with progress.timed(session.seconds, "evaluate"):
         validation = validate(model, trained.dataset)
         if not trained.dataset.moments.complete and curve and curve.rows == model.rows:
             validation = CrossValidation(math.sqrt(2 * curve.cv_cost[-1]), None)
         test = held_out_scores(model.linear, window.pool)
-    live, settings = session.live, session.settings
+    live = session.live
+    settings = session.settings
     drops = _drop_points(window, model)
     learned = {drop.content: drop.name for drop in live.record.drops} if live else {}
     old = live.model.settings if live else settings

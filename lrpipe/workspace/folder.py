@@ -18,7 +18,9 @@ from lrpipe.model.record import Record
 from lrpipe.readers.files import WORKSPACE_MARK
 from lrpipe.workspace.manifest import WORKSPACE_FORMAT, WORKSPACE_VERSION, Drop, Manifest, Version
 
-MODEL, RECORD, REPORT = "model.json", "record.json", "report.html"
+MODEL = "model.json"
+RECORD = "record.json"
+REPORT = "report.html"
 _SWEPT = ("drops", "versions", "scratch")
 _ABANDONED_SECONDS = 24 * 3600
 

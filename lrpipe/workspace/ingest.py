@@ -37,7 +37,8 @@ def ingest(session: Session, plan: Plan) -> Plan:
     with progress.timed(session.seconds, "ingest"):
         manifest, results = _design_and_store(session, plan, plan.arrivals)
     files = dict(manifest.files)
-    arrivals, errors = [], []
+    arrivals = []
+    errors = []
     for arrival in plan.arrivals:
         drop, result = results[arrival.drop.content]
         if not arrival.file.unchanged():
@@ -78,7 +79,9 @@ def _design_and_store(session: Session, plan: Plan, arrivals: list[Arrival]) -> 
 def _store(
     session: Session, plan: Plan, arrivals: list[Arrival], proposal: planner.Proposal
 ) -> tuple[Manifest, Results]:
-    workspace, engine, settings = session.workspace, session.engine, session.settings
+    workspace = session.workspace
+    engine = session.engine
+    settings = session.settings
     design = proposal.design
     guesses = proposal.guesses
     options = {name: value for name, value in settings.options().items() if name in SHAPES_ROWS}

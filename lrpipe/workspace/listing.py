@@ -12,7 +12,9 @@ from lrpipe.workspace.session import Session
 
 def list_files(session: Session) -> Listing:
     """Opens only the files whose size or time has changed."""
-    workspace, manifest, request = session.workspace, session.before, session.request
+    workspace = session.workspace
+    manifest = session.before
+    request = session.request
     data = manifest.data if request.data is None else request.data
     with progress.timed(session.seconds, "ingest"):
         found = find_files(data, required=request.data is not None, announce=True)

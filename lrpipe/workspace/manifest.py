@@ -9,7 +9,8 @@ from lrpipe.design.design import Design
 from lrpipe.options.groups import Settings
 from lrpipe.readers.files import File
 
-WORKSPACE_FORMAT, WORKSPACE_VERSION = "lrpipe-workspace", 2
+WORKSPACE_FORMAT = "lrpipe-workspace"
+WORKSPACE_VERSION = 2
 
 
 class Drop(msgspec.Struct, frozen=True, omit_defaults=True):

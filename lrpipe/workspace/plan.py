@@ -128,7 +128,8 @@ def _sort_out(manifest: Manifest, listing: Listing, holders: dict[str, File]) ->
     reencoding = not manifest.encoding
     accepted = {drop.content: drop.state == "accepted" for drop in manifest.drops}
     arrivals = {content: Arrival(file, Drop(file.name, content, "accepted")) for content, file in holders.items()}
-    kept, lost = [], []
+    kept = []
+    lost = []
     for drop in manifest.drops:
         if drop.content in holders and listing.contents.get(drop.name) != drop.content:
             drop = replace(drop, name=holders[drop.content].name)

@@ -68,7 +68,9 @@ def publish(session: Session, window: Window, model: Fitted, record: Record, rep
 
 def commit(session: Session, plan: Plan, shown: Published, totals: Totals | None = None) -> Outcome:
     """Make the plan's manifest the workspace's, and delete what it no longer refers to. `shown` is for the outcome."""
-    workspace, before, manifest = session.workspace, session.before, plan.manifest
+    workspace = session.workspace
+    before = session.before
+    manifest = plan.manifest
     if manifest.forgotten - before.forgotten:
         storage.remove(workspace.cache_url("totals"))  # its samples hold rows of the forgotten drop
     if manifest != before:

@@ -93,7 +93,8 @@ def _too_wide(session: Session, model: Fitted, moments: Moments) -> str:
 
 def _misfit(before: Manifest, reference: Published, rmse: float, sample: Block) -> str:
     """The backstop: far larger errors than usual, on rows of a kind that the model has seen."""
-    model, record = reference.model, reference.record
+    model = reference.model
+    record = reference.record
     basis = model.linear.basis
     known = [each.rmse for each in (record.test, record.cross_validation) if each]
     known += [drop.arrival_rmse or 0.0 for drop in before.accepted[-1:] if drop.implausible]
@@ -118,7 +119,8 @@ def _misfit(before: Manifest, reference: Published, rmse: float, sample: Block) 
 
 def _changes(model: Fitted, drop: Drop, moments: Moments) -> Iterator[str]:
     assert drop.stored is not None
-    design, predictor = model.design, model.predictor
+    design = model.design
+    predictor = model.predictor
     for j, variable in enumerate([*design.numeric, design.target]):
         if predictor.spread[1 + j] and moments.observed[j]:
             move = (moments.basis.shift[j] - predictor.shift[j]) / predictor.spread[1 + j]
