@@ -67,11 +67,12 @@ class StoredBlock:
 
     def read(self, array: str) -> Array:
         """Its "values", or its "codes" into `labels`."""
+        is_joined = _chunk_of(self.slices[0]) != _chunk_of(self.slices[-1])
         pieces = []
         for (drop, index), neighbours in itertools.groupby(self.slices, _chunk_of):
             chunk = drop.chunk(array, index)
             for start, stop in _contiguous(neighbours):
-                rows = chunk[start:stop]
+                rows = chunk[start:stop].copy() if is_joined else chunk[start:stop]  # a view keeps its chunk in memory
                 pieces.append(self.labels.recode(rows, drop.labels) if array == "codes" and rows.size else rows)
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 

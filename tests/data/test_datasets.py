@@ -1,14 +1,16 @@
 """Every kind of data set gives the same states for the same rows, and stored rows are Zarr under Dask."""
 
 import glob
+import weakref
 
 import dask.array as da
 import numpy as np
 import pytest
 import xarray
-from helpers import table, write
+from helpers import run, stored, table, write
 
 import lrpipe
+from lrpipe.compute import storage
 from lrpipe.compute.engine import start_engine
 from lrpipe.data import dask_arrays
 from lrpipe.data.gathering import gathered
@@ -99,3 +101,22 @@ def test_gradient_solvers_read_the_blocks_of_the_dask_arrays(solver, small_chunk
     path = write(FRAME[["y"]].assign(x=x, y=3 * x), "t.csv")
     model = lrpipe.fit(path, target="y", solver=solver, epochs=60 if solver == "batch" else 2, **rate)
     assert model.coefficients["x"] == pytest.approx(1.5, rel=1e-3)
+
+
+def test_a_block_of_short_slices_maps_one_chunk_after_another(monkeypatch):
+    for seed in range(8):
+        write(table(seed=seed), f"data/{seed}.csv")
+    run(formula="y ~ a + b")
+    mapped = weakref.WeakSet()
+    most = []
+    view = storage.view
+
+    def counted(url):
+        content = view(url)
+        mapped.add(content.obj)
+        most.append(len(mapped))
+        return content
+
+    monkeypatch.setattr(storage, "view", counted)
+    assert len(stored()) > 3000
+    assert len(most) >= 8 and max(most) <= 2
