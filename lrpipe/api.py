@@ -263,7 +263,7 @@ def stored_rows(workspace: Path, held_out: bool = False) -> "tuple[dask.array.Ar
 
     opened = Workspace(workspace)
     manifest = opened.read()
-    assert manifest.design is not None
     labels = opened.model(opened.live(manifest)).linear.basis.labels
+    assert manifest.design is not None
     pool = Pool(manifest.design, Serial(), [opened.stored(manifest, drop) for drop in manifest.accepted], limit=0)
     return StoredDataset(pool, HELD_OUT if held_out else TRAINING).arrays(labels)

@@ -105,7 +105,10 @@ def connect(resources: Resources, under_prefect: bool) -> Iterator[Engine]:
     import distributed
 
     if resources.scheduler is None:
-        yield ClusterEngine(resources, under_prefect, distributed.default_client())
+        engine = Engine(resources, under_prefect)
+        with contextlib.suppress(ValueError):  # Dask's configuration can outlive its client
+            engine = ClusterEngine(resources, under_prefect, distributed.default_client())
+        yield engine
         return
     try:
         client = distributed.Client(resources.scheduler, timeout=CONNECT_SECONDS, set_as_default=False)

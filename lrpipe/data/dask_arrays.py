@@ -179,9 +179,13 @@ def reduce_blocks(blocks: "da.Array", reducer: Reducer[Any], engine: Engine, tas
 
     each = engine.task(functools.partial(state_of, reducer))
     merge = engine.task(reducer.merge)
+
+    def of_block(block: Any, axis: Any, keepdims: bool, computing_meta: bool = False) -> Any:
+        return block if computing_meta else (each(block),)  # Dask first tries it on an empty array
+
     total = da.reduction(
         blocks,
-        lambda block, axis, keepdims: (each(block),),
+        of_block,
         lambda states, axis, keepdims: (merge([state for (state,) in flatten([states])]),),
         dtype=object,
         split_every={0: FAN_IN},

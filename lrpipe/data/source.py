@@ -79,7 +79,7 @@ def _coalesced(blocks: Iterable[Block]) -> Iterator[Block]:
     waiting: list[Block] = []
     for block in blocks:
         is_tiny = len(block) * block.layout.width < TINY_CELLS
-        if waiting and (not is_tiny or len(waiting) == JOINED_BLOCKS):
+        if waiting and (not is_tiny or len(waiting) == JOINED_BLOCKS or block.layout != waiting[0].layout):
             yield _joined(waiting)
             waiting = []
         if is_tiny:

@@ -74,7 +74,9 @@ def _converted(name: str, value: Any) -> Any:
         return msgspec.convert(_tidy(name, value), HINTS[name], strict=False)
     except ValueError:
         accepted = _ACCEPTED.get(name) or _in_words(msgspec.inspect.type_info(HINTS[name]))
-        raise InputError(f"{flag(name)} cannot be {quoted(value)}. It takes {accepted}.") from None
+        raise InputError(
+            f"{flag(name).replace('--no-', '--')} cannot be {quoted(value)}. It takes {accepted}."
+        ) from None
 
 
 def _tidy(name: str, value: Any) -> Any:

@@ -189,3 +189,13 @@ def test_a_level_that_the_filter_removed_is_unseen(caplog):
 def test_pandas_categories_are_levels():
     frame = table().assign(k=pd.Categorical([1, 2, 3] * 200), band=lambda f: pd.cut(f.b, [0, 500, 1000]))
     assert {"k[T.2]", "band[T.(500, 1000]]"} <= set(lrpipe.fit(frame, target="y").coefficients)
+
+
+def test_evaluate_weighs_only_the_files_that_have_weights():
+    frame = table(200).eval("w = 1 + index % 5")
+    model = lrpipe.fit(frame, formula="y ~ a + b", weights="w")
+    write(frame[:100], "rows/a.csv")
+    write(frame[100:].drop(columns="w"), "rows/b.csv")
+    weights = frame.w.where(frame.index < 100, 1)
+    squares = np.average((frame.y - model.predict(frame)) ** 2, weights=weights)
+    assert model.evaluate("rows").rmse == pytest.approx(np.sqrt(squares))

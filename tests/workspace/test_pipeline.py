@@ -11,6 +11,7 @@ from helpers import assert_same, retrain, run, snapshot, stored, table, write
 from scipy import stats
 
 import lrpipe
+from lrpipe.compute import storage
 from lrpipe.data.stored import StoredDataset
 from lrpipe.design.terms import choose_terms
 from lrpipe.fitting.curves import SIZES, curve_shares
@@ -207,3 +208,24 @@ def test_a_tiny_table_runs(rows):
     write(table(rows), "data/a.csv")
     result = run(target="y", features="a", pictures=True)
     assert result["model"]["rows"] + (result["test"] or {"rows": 0})["rows"] == rows
+
+
+def test_scores_that_the_moments_do_not_hold_come_from_a_pass_over_several_blocks():
+    for seed in range(3):
+        write(table(100, seed).eval("y = 2 * a + 1"), f"data/{seed}.csv")
+        result = retrain() if seed else run(formula="y ~ a", half_life=2)
+    assert result["model"]["coefficients"] == pytest.approx({"Intercept": 1, "a": 2})
+    assert result["test"]["rmse"] < 1e-9
+
+
+def test_moments_that_had_to_be_read_again_are_read_once(monkeypatch):
+    write(table(20_000).assign(g=lambda rows: rows.index % 830), "data/0.parquet")
+    run(formula="y ~ a + C(g)", solver="cg")
+    run(solver="exact")
+    [old] = Path("ws/drops").iterdir()
+    read = []
+    view = storage.view
+    monkeypatch.setattr(storage, "view", lambda url: read.append(url) or view(url))
+    write(table(300, 1).assign(g=lambda rows: rows.index), "data/1.parquet")
+    assert retrain()["model"]["rows"] > 15_000
+    assert read and not [url for url in read if f"{old.name}/values" in url]
