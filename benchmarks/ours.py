@@ -1,6 +1,7 @@
 """Parts of lrpipe, timed inside one process where the peer is too."""
 
 import contextlib
+import gc
 import tempfile
 
 import numpy as np
@@ -118,6 +119,8 @@ def some_predictions(path):
 
 def prefect_overhead():
     """Importing Prefect, starting its server, and a flow of twelve tasks that do nothing."""
+
+    gc.set_threshold(200_000, 50, 100)  # as the command does
 
     def once():
         from lrpipe_flows.embedded_server import prefect_api
