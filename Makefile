@@ -7,7 +7,7 @@ FAST_TESTS := tests/linalg tests/options tests/compute tests/data tests/test_est
 	$(addprefix tests/kernels/test_,expansion.py update_rules.py sampling.py) \
 	$(addprefix tests/fitting/test_,inference.py levels.py) $(addprefix tests/workspace/test_,plan.py upgrade.py)
 
-.PHONY: install demo test test-fast lint test-bounds test-fuzz test-installs test-crashes bench bench-threads constraints
+.PHONY: install demo test test-fast test-commands lint test-bounds test-fuzz test-installs test-crashes bench bench-threads constraints
 
 install: $(VENV)/.installed
 
@@ -21,6 +21,10 @@ test: $(VENV)/.dev
 
 test-fast: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 $(FAST_TESTS)
+
+test-commands: $(VENV)/.dev
+	$(BIN)/python -m compileall -q lrpipe flows
+	LRPIPE_INSTALLED=1 $(BIN)/pytest --quiet --numprocesses 2 $$(grep -rlE '\bcommand(_json)?\(' tests --include 'test_*.py')
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

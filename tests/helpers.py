@@ -81,7 +81,9 @@ def cli(*arguments, status=0, stdin=None, env=None):
 
 
 def command(*arguments, status=0):
-    """As `cli`, but inside this process, which saves a second."""
+    """As `cli`, but inside this process, which saves a second. `make test-commands` starts the installed one."""
+    if os.environ.get("LRPIPE_INSTALLED"):
+        return cli(*arguments, status=status)
     from lrpipe_flows.cli import _run
     from lrpipe_flows.cli.display import Notes
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from helpers import command_json, run, table, write
+from helpers import cli_json, command_json, run, table, write
 
 import lrpipe
 from lrpipe import LinearRegression
@@ -28,7 +28,7 @@ def powers(frame):
 
 
 def test_folds_and_curves_fit_the_quartic(years):
-    result = run(write(years, "data/a.csv"), formula=QUARTIC)
+    result = cli_json("run", write(years, "data/a.csv"), "--workspace", "ws", "--formula", QUARTIC)
     assert result["cross_validation"]["rmse"] == pytest.approx(0.1, rel=0.05)
     np.testing.assert_allclose(np.sqrt(2 * np.array(result["learning_curve"]["cv_cost"][-6:])), 0.1, rtol=0.06)
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import assert_same, command, command_json, in_duckdb, retrain, run, save, table, write
+from helpers import assert_same, cli_json, command, command_json, in_duckdb, retrain, run, save, table, write
 
 import lrpipe
 
@@ -231,7 +231,7 @@ def test_fixed_offsets_and_endless_times_are_read():
     }
     pq.write_table(pa.table(dict(frame) | columns), "t.parquet")
     expected = lrpipe.fit(frame, target="y")
-    assert_same(run("t.parquet", target="y", test_size=0), expected)
+    assert_same(cli_json("run", "t.parquet", "--workspace", "ws", "--target", "y", "--test-size", "0"), expected)
     model = lrpipe.fit("t.parquet", formula="y ~ hour(india) + year(until) + hour(until)")
     assert model.fitted.missing["hour(until)"] == 86
     hours = lrpipe.fit(pa.table({"t": columns["india"], "y": (np.arange(600) + 5) % 24}), formula="y ~ hour(t)")

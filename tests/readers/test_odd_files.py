@@ -8,7 +8,7 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
-from helpers import assert_same, command, command_json, retrain, run, save, stored, table, write
+from helpers import assert_same, cli_json, command, command_json, retrain, run, save, stored, table, write
 
 import lrpipe
 
@@ -186,7 +186,7 @@ def test_daily_files_in_one_row_order_hold_out_different_rows(dated):
         frame = pd.DataFrame({"date": f"2024-02-{day:02}", "store": range(200), "promo": promo})
         frame["sales"] = effects + 5 * promo + np.r_[0, random.standard_normal(199)]
         write(frame if dated else frame.drop(columns="date"), f"data/{day}.csv")
-    result = run(target="sales", categorical="store")
+    result = cli_json("run", "data", "--workspace", "ws", "--target", "sales", "--categorical", "store")
     assert len(result["model"]["coefficients"]) == 201 and result["test"]["r2"] > 0.999
 
     before = set(stored(held_out=True)[:, -1])
