@@ -1,6 +1,7 @@
 """One drop's stored rows: shuffled, grouped by fold with the held-out rows last, and never changed."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from lrpipe.arrays import Array, as_json, from_json, pack, unpack
 from lrpipe.compute import progress, storage
 from lrpipe.data.dataset import Folds
 from lrpipe.data.zarr_arrays import DamagedChunk, ZarrRows
+from lrpipe.design.encoder import Tally
 from lrpipe.errors import InputError, printable
 from lrpipe.kernels.sampling import GROUPS
 from lrpipe.linalg.block import Layout
@@ -32,6 +34,10 @@ class Contents(msgspec.Struct, frozen=True):
     @property
     def rows(self) -> int:
         return sum(self.groups)
+
+    @property
+    def tally(self) -> Tally:
+        return Tally(Counter(self.dropped), Counter(self.missing))
 
 
 class DamagedDrop(InputError):

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
@@ -36,8 +35,7 @@ class StoredDataset(Dataset):
         self._start = start
         self._stop = stop
         self.rows = int((pool.quotas(stop) - pool.quotas(start))[:, self._selected].sum())
-        stored = (drop.contents for drop in pool.drops)
-        self.tally = Tally.sum(Tally(Counter(each.dropped), Counter(each.missing)) for each in stored)
+        self.tally = Tally.sum(drop.contents.tally for drop in pool.drops)
 
     def select(self, folds: Collection[int]) -> "StoredDataset":
         return StoredDataset(self.pool, sorted(folds), self._start, self._stop)

@@ -20,13 +20,15 @@ def uneven_noise(design: Design, linear: Linear, sample: Block, features: Sequen
     sizes = np.abs(predictions - sample.target) * np.sqrt(sample.weights_or_ones())  # (rows,)
     if len(sizes) < 60 or sizes.mean() <= 1e-9 * np.abs(sample.target).mean():
         return ""
+    overall = sizes.mean()
+    spread = sizes.std()
     worst = ""
     largest = LARGER
     for name, groups in _groupings(design, sample, predictions, features[:EXAMINED_FEATURES]):
         counts = np.maximum(np.bincount(groups), 1)
         means = np.bincount(groups, sizes) / counts
-        clear = (counts >= 25) & ((means - sizes.mean()) * np.sqrt(counts) > CLEARLY * sizes.std())
-        if (ratio := means[clear].max(initial=0) / sizes.mean()) > largest:
+        clear = (counts >= 25) & ((means - overall) * np.sqrt(counts) > CLEARLY * spread)
+        if (ratio := means[clear].max(initial=0) / overall) > largest:
             worst = name
             largest = ratio
     return worst

@@ -1,7 +1,5 @@
 """From a window of stored drops to learning curves and a model."""
 
-from collections import Counter
-
 from msgspec import Struct
 
 from lrpipe.compute import progress
@@ -44,7 +42,7 @@ def train_model(session: Session, window: Window, curve: Curve | None) -> Traine
         dataset = StoredDataset(window.pool).head(most) if most else StoredDataset(window.pool)
         # A drop of which no row is left is in no pool, but its rows count as dropped.
         counted = [drop.stored for drop in manifest.accepted if drop.content in window.discounts or not drop.rows]
-        dataset.tally = Tally.sum(Tally(Counter(each.dropped), Counter(each.missing)) for each in counted if each)
+        dataset.tally = Tally.sum(each.tally for each in counted if each)
         key = f"{inputs_of(manifest, session.settings)} {manifest.live} {session.limit}"
         checkpoint = Checkpoint(session.workspace.cache_url("checkpoint"), key)
         earlier = window.reference.model.linear if window.reference else None
