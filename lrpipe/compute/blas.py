@@ -8,7 +8,7 @@ from threadpoolctl import ThreadpoolController
 
 # The count belongs to the process, so of jobs that overlap only the last to end restores it.
 _lock = threading.Lock()
-_jobs: list[ThreadpoolController] = []
+_jobs = 0
 _limits = contextlib.ExitStack()
 
 
@@ -21,15 +21,16 @@ def _let_go(pools: ThreadpoolController) -> None:
 @contextlib.contextmanager
 def single_threaded(pools: ThreadpoolController) -> Iterator[None]:
     """`pools` knows only the libraries that were loaded before it was made, and SciPy brings a BLAS of its own."""
+    global _jobs
     with _lock:
         _limits.callback(_let_go, pools)
         _limits.callback(pools.limit(limits=1, user_api="blas").restore_original_limits)
         _let_go(pools)
-        _jobs.append(pools)
+        _jobs += 1
     try:
         yield
     finally:
         with _lock:
-            _jobs.pop()
+            _jobs -= 1
             if not _jobs:
                 _limits.close()

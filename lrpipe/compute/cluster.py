@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from dask.task_spec import Task
 from threadpoolctl import ThreadpoolController
 
 from lrpipe.compute import blas, storage
@@ -56,9 +57,11 @@ class ClusterEngine(Engine):
                     "host mounts at the same path, or a URL with its credentials in the workers' environment."
                 )
 
-    def persist(self, array: Any, size: int) -> Any:
+    def persist(self, tasks: Sequence[Task], size: int) -> Sequence[Any]:
+        if size > 0.4 * self._worker_bytes:
+            return tasks
         # Results of tasks, unlike scattered data, are computed again if their worker dies.
-        return self._client.persist(array) if size <= 0.4 * self._worker_bytes else array
+        return list(self._client.get({task.key: task for task in tasks}, [task.key for task in tasks], sync=False))
 
     def room(self, task_bytes: int) -> int:
         return 0  # results would travel

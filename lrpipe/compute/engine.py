@@ -8,12 +8,13 @@ import contextlib
 import contextvars
 import ctypes
 import functools
+import operator
 import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import dask
 import pyarrow as pa
@@ -25,9 +26,6 @@ from threadpoolctl import ThreadpoolController
 from lrpipe.compute import blas, progress
 from lrpipe.compute.memory import CHUNK_TASK_BYTES, TASK_BYTES, MemoryPlan
 from lrpipe.options.groups import Resources
-
-if TYPE_CHECKING:
-    import dask.array
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -73,37 +71,35 @@ class Engine:
     ) -> R:
         """Merge `function` of every item, neighbours first. There must be at least one item."""
         if len(items) == 1 and self.local:
-            self._admit_one(task_bytes)
+            self.plan.admit(1, task_bytes)
             return function(items[0])
+        return self.reduce_nodes(function, [DataNode(None, item) for item in items], merge, task_bytes)
+
+    def reduce_nodes(
+        self, function: Callable[[Any], R], nodes: Sequence[Any], merge: Callable[[list[R]], R], task_bytes: int
+    ) -> R:
+        """The same over the values of Dask tasks. Each runs fused with its call of `function`."""
         name = secrets.token_hex(6)
-        level: list[Any] = [(f"chunk-{name}", i) for i in range(len(items))]
-        graph = {key: Task(key, self.task(function), DataNode(None, item)) for key, item in zip(level, items)}
+        level: list[Any] = [(f"chunk-{name}", i) for i in range(len(nodes))]
+        graph = {key: Task(key, self.task(function), node) for key, node in zip(level, nodes)}
         while len(level) > 1:
             groups = [level[i : i + FAN_IN] for i in range(0, len(level), FAN_IN)]
             level = [(f"merge-{name}", len(graph) + i) for i in range(len(groups))]
             for key, group in zip(level, groups):
                 graph[key] = Task(key, self.task(merge), List(*map(TaskRef, group)))
-        result: R = self.compute(graph, level[0], task_bytes, len(items))
+        result: R = self.compute(graph, level[0], task_bytes, len(nodes))
         return result
-
-    def _admit_one(self, task_bytes: int) -> None:
-        self.plan.admit(1, task_bytes)
 
     def compute(self, graph: Graph, keys: Any, task_bytes: int, tasks: int) -> Any:
         """The values of `keys`. So many `tasks` of the graph read rows."""
         with self._threads(task_bytes, tasks) as (pool, count):
             return get_async(_in_context(pool), count, graph, keys)
 
-    def persist(self, array: "dask.array.Array", size: int) -> "dask.array.Array":
-        """An array that is cheap to read again: in memory, if its `size` fits."""
+    def persist(self, tasks: Sequence[Task], size: int) -> Sequence[Any]:
+        """Nodes with the same values that are cheap to read again: in memory, if their `size` fits."""
         if not self.plan.can_hold(size):
-            return array
-        scheduler = functools.partial(self._schedule, array.npartitions)
-        held: dask.array.Array = array.persist(scheduler=scheduler)
-        return held
-
-    def _schedule(self, tasks: int, graph: Any, keys: Any, **options: Any) -> Any:
-        return self.compute(dict(graph.__dask_graph__()), keys, CHUNK_TASK_BYTES, tasks)
+            return tasks
+        return [DataNode(None, value) for value in self.map(operator.call, tasks, CHUNK_TASK_BYTES)]
 
     @contextlib.contextmanager
     def _threads(self, task_bytes: int, tasks: int) -> Iterator[tuple[ThreadPoolExecutor, int]]:
@@ -134,13 +130,11 @@ class Serial(Engine):
     """The same graphs, one task after another: for work that is itself a task."""
 
     def __init__(self, room: int = 0) -> None:
+        super().__init__(Resources(threads=1))
         self._room = room
 
     def room(self, task_bytes: int) -> int:
         return self._room
-
-    def _admit_one(self, task_bytes: int) -> None:
-        """The task that this is part of has been counted."""
 
     def compute(self, graph: Graph, keys: Any, task_bytes: int, tasks: int) -> Any:
         return get_sync(graph, keys)

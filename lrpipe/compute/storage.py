@@ -115,22 +115,18 @@ class Remote:
 
 
 def _at(url: str) -> Local | Remote:
-    return Local(url) if is_local(url) else Remote(*filesystem(url))
-
-
-def is_local(url: str) -> bool:
-    """Whether the operating system can map, lock, flush and `stat` it."""
-    return "://" not in url
+    return Remote(*filesystem(url)) if is_remote(url) else Local(url)
 
 
 def is_remote(url: str) -> bool:
-    return not is_local(url)
+    """Whether it is beyond the operating system, which cannot then map, lock, flush or `stat` it."""
+    return "://" in url
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
     """A path that means the same from any folder. A URL that holds a secret is refused."""
     url = os.fspath(path).removeprefix("file://")
-    if is_local(url):
+    if not is_remote(url):
         return os.path.abspath(os.path.expanduser(url))
     if re.search(r"://[^/]*:.*@|\?.*=", url):
         raise InputError(
@@ -173,7 +169,7 @@ def read(url: str, start: int = 0, stop: int | None = None) -> bytes:
 
 def view(url: str) -> Bytes:
     """The content of one of our own immutable files, mapped where possible."""
-    if not (is_local(url) and os.path.getsize(url)):
+    if is_remote(url) or not os.path.getsize(url):
         return read(url)
     with open(url, "rb") as file:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
@@ -191,7 +187,7 @@ def make_private(url: str) -> None:
 
 def flush(path: str, deep: bool = True) -> None:
     """Bring a local file or folder to disk, and if `deep` all that is in it."""
-    if is_local(path) and os.path.exists(path):
+    if not is_remote(path) and os.path.exists(path):
         for name in os.listdir(path) if deep and os.path.isdir(path) else ():
             flush(f"{path}/{name}")
         _sync(path)
@@ -204,7 +200,7 @@ def flushing(path: str) -> Iterator[None]:
 
     def keep_up() -> None:
         seen: set[str] = set()
-        while is_local(path) and not done.wait(FLUSH_SECONDS):
+        while not is_remote(path) and not done.wait(FLUSH_SECONDS):
             new = {f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names} - seen
             for file in [path] if os.path.isfile(path) else new:
                 _sync(file)

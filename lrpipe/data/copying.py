@@ -34,11 +34,7 @@ class _Copy(Reducer[list[Copied]]):
         if not len(block):
             return []
         block = in_fold_order(block)
-        values = block.by_row()
-        rows = ZarrRows(
-            f"{self.folder}/{secrets.token_hex(8)}", block.layout, len(block), values.dtype.name, len(block)
-        )
-        rows.values.write(0, values)
+        rows = ZarrRows.with_values(f"{self.folder}/{secrets.token_hex(8)}", block)
         replace(rows, url=f"{rows.url}/own").codes.write(0, block.codes)
         for f, labels in enumerate(block.labels.lists):
             storage.write(f"{rows.url}/own/labels-{f}", [labels.to_frame().write_ipc(None).getbuffer()])
@@ -68,19 +64,20 @@ def _share_codes(labels: Labels, neighbours: Sequence[ZarrRows]) -> None:
     union = Labels.union(own)
     for rows, lists in zip(neighbours, own):
         codes = replace(rows, url=f"{rows.url}/own").codes.read(0)
-        rows.codes.write(0, labels.recode(union.recode(codes, lists), union))
-        rows.create()
+        rows.with_codes(labels.recode(union.recode(codes, lists), union))
 
 
 def copy_of(source: SourceDataset, folder: str) -> StoredDataset:
     """The copy is made in the source's first pass, and takes over the moments and the sample from it."""
     copied, clusters = source.summarise(_Copy(folder), _ClusterLabels())
-    labels = (
-        Labels([*source.moments.basis.labels.lists, *clusters.lists]) if clusters.lists else source.moments.basis.labels
-    )
+    labels = source.moments.basis.labels
+    if clusters.lists:
+        labels = Labels([*labels.lists, *clusters.lists])
     stores = [rows for rows, _ in copied]
     tasks = [stores[i : i + NEIGHBOURS] for i in range(0, len(stores), NEIGHBOURS)]
     source.engine.map(functools.partial(_share_codes, labels), tasks)
     drops = [StoredDrop(rows.url, "a copy", rows.layout, contents, False, labels) for rows, contents in copied]
-    pool = Pool(source.design, source.engine, drops, source.limit)
-    return StoredDataset(pool).summarised_by(source)
+    copy = StoredDataset(Pool(source.design, source.engine, drops, source.limit, folds=source.folds))
+    copy.sample = source.sample or copy.sample
+    copy.tally = source.tally
+    return copy

@@ -1,4 +1,4 @@
-"""Stored rows as chunked Dask arrays, and passes as block-wise reductions of them."""
+"""Stored rows as chunked Dask arrays."""
 
 import functools
 import itertools
@@ -9,14 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from dask.core import flatten
-from dask.local import get_sync
-from dask.optimization import cull
+from dask.task_spec import DataNode, Task
 
 from lrpipe.arrays import Array
-from lrpipe.compute import progress
-from lrpipe.compute.engine import FAN_IN, Engine, Graph
 from lrpipe.data.drop import StoredDrop
-from lrpipe.data.reducers import Reducer
 from lrpipe.linalg.block import Block, Layout
 from lrpipe.linalg.labels import Labels
 
@@ -160,58 +156,12 @@ class RowArrays:
         return _blockwise(recoded, "levels", "ij", self._stored, "i", self.codes, "ij", **shape)
 
 
-def _optimised(array: "da.Array") -> Graph:
-    """With each block's reads and arithmetic fused into one task. The full optimiser adds an alias to each."""
+def block_tasks(stored: Sequence[StoredBlock], layout: Layout) -> list[Task]:
+    """For each of `RowArrays.blocks`, one Dask task that needs no other, so that it can run in any order, anywhere."""
     from dask.blockwise import optimize_blockwise
 
-    return dict(optimize_blockwise(array.dask, list(flatten(array.__dask_keys__()))))
-
-
-def state_of(reducer: Reducer[Any], block: Block) -> Any:
-    state = reducer.of(block)
-    progress.advance(len(block))
-    return state
-
-
-def reduce_blocks(blocks: "da.Array", reducer: Reducer[Any], engine: Engine, task_bytes: int) -> Any:
-    """The reducer's state over `RowArrays.blocks`. States travel in tuples, since Dask looks into lists."""
-    import dask.array as da
-
-    each = engine.task(functools.partial(state_of, reducer))
-    merge = engine.task(reducer.merge)
-
-    def of_block(block: Any, axis: Any, keepdims: bool, computing_meta: bool = False) -> Any:
-        return block if computing_meta else (each(block),)  # Dask first tries it on an empty array
-
-    total = da.reduction(
-        blocks,
-        of_block,
-        lambda states, axis, keepdims: (merge([state for (state,) in flatten([states])]),),
-        dtype=object,
-        split_every={0: FAN_IN},
-        concatenate=False,
-        name=f"pass-{secrets.token_hex(6)}",
-        meta=np.empty((), object),
-    )
-    [(state,)] = engine.compute(_optimised(total), total.__dask_keys__(), task_bytes, blocks.npartitions)
-    return state
-
-
-class LazyBlock(NamedTuple):
-    """One block of the arrays with only its own tasks, so that it can be read in any order, anywhere."""
-
-    graph: Graph
-    key: Any
-    rows: int
-
-    def compute(self) -> Block:
-        block: Block = get_sync(self.graph, self.key)
-        progress.advance(self.rows)
-        return block
-
-
-def lazy_blocks(stored: Sequence[StoredBlock], layout: Layout) -> list[LazyBlock]:
     blocks = RowArrays(stored, layout).blocks()
-    graph = _optimised(blocks)
-    keys = flatten(blocks.__dask_keys__())
-    return [LazyBlock(cull(graph, [key])[0], key, block.rows) for key, block in zip(keys, stored)]
+    keys = list(flatten(blocks.__dask_keys__()))
+    graph = dict(optimize_blockwise(blocks.dask, keys))
+    tasks = [graph[key] for key in keys]
+    return [task.substitute({key: DataNode(key, graph[key]) for key in task.dependencies}) for task in tasks]

@@ -23,6 +23,7 @@ class Dataset:
 
     has_rows = False
     passes = 0  # over the rows, besides the one for the moments
+    sample: Block | None = None  # some of its rows, drawn uniformly
 
     def __init__(self, design: Design, engine: Engine, limit: int, folds: Folds | None = None) -> None:
         self.design = design
@@ -30,7 +31,6 @@ class Dataset:
         self.limit = limit  # the most columns for which the moments are complete
         self.tally = Tally()
         self._folds = folds
-        self._sample: Block | None = None
 
     @property
     def folds(self) -> Folds:
@@ -42,11 +42,6 @@ class Dataset:
         """Of all its folds together."""
         folds = list(self.folds.values()) or [MomentsOf(self.limit).of(Block.empty(self.design.layout))]
         return merge_moments(folds, self.limit)
-
-    @property
-    def sample(self) -> Block | None:
-        """Some of its rows, drawn uniformly."""
-        return self._sample
 
     def reduce(self, label: str, reducer: Reducer[S]) -> S:
         """One pass. `label` says to the user what it is for."""

@@ -9,7 +9,7 @@ import numpy as np
 from lrpipe.arrays import Array, as_json, from_json
 from lrpipe.compute.engine import Engine
 from lrpipe.compute.memory import CHUNK_TASK_BYTES
-from lrpipe.data.dask_arrays import Slice, StoredBlock, in_blocks, slices_of
+from lrpipe.data.dask_arrays import Slice, StoredBlock, block_tasks, in_blocks, slices_of
 from lrpipe.data.dataset import Folds
 from lrpipe.data.drop import StoredDrop, pack_folds, unpack_folds
 from lrpipe.data.reducers import ByFold, MomentsOf, accumulated
@@ -82,8 +82,12 @@ class Pool:
         limit: int,
         discounts: Sequence[float] | None = None,
         earlier: Totals | None = None,
+        folds: Folds | None = None,
     ) -> None:
-        """`earlier` serve if their drops are the first of these, discounted in the same proportions."""
+        """`earlier` serve if their drops are the first of these, discounted in the same proportions.
+
+        `folds` are the moments of all the drops, where those do not keep their own.
+        """
         self.design = design
         self.engine = engine
         self.drops = drops
@@ -92,6 +96,7 @@ class Pool:
         self.counts = np.array([drop.contents.groups for drop in drops]).reshape(-1, GROUPS)  # (drops, folds + 1)
         self._earlier = earlier if earlier and self._begins_with(earlier) else None
         self._samples: dict[tuple[int, ...], Sample] = {}
+        self._folds = folds
         # A fixed dither for each drop and fold keeps small ones in small samples.
         salts = np.array([hash_text(drop.key) / 2**64 for drop in drops])
         self._dither = (salts[:, None] + np.arange(GROUPS) * GOLDEN_RATIO) % 1
@@ -116,9 +121,20 @@ class Pool:
             for each in slices_of(drop, fold, starts[fold], stops[fold], discount)
         ]
 
-    @functools.cached_property
+    @property
     def folds(self) -> Folds:
-        """From the drops' stored moments. Only those that the earlier totals lack are read."""
+        """The moments that the drops have stored. Those stored under a smaller limit are made anew from the rows."""
+        if self._folds is None:
+            self._folds = self._merged_folds()
+            if _could_be_complete(self._folds, self.limit):
+                blocks = in_blocks(self.slices(range(GROUPS), 0, 1), self.design.layout)
+                reducer = ByFold(MomentsOf(self.limit))
+                tasks = block_tasks(blocks, self.design.layout)
+                self._folds = self.engine.reduce_nodes(reducer.of, tasks, reducer.merge, CHUNK_TASK_BYTES)
+        return self._folds
+
+    def _merged_folds(self) -> Folds:
+        """Only the drops that the earlier totals lack are read."""
         reducer = ByFold(MomentsOf(self.limit))
         known = len(self._earlier.keys) if self._earlier else 0
         states = []
@@ -151,6 +167,13 @@ class Pool:
     def totals(self) -> Totals:
         samples = {folds: self.sample(folds) for folds in SAMPLE_ROWS}
         return Totals([drop.key for drop in self.drops], self.discounts, self.folds, samples)
+
+
+def _could_be_complete(folds: Folds, limit: int) -> bool:
+    if all(each.complete for each in folds.values()) or max(each.used_size for each in folds.values()) > limit:
+        return False
+    labels = Labels.union([each.without_unused_levels().basis.labels for each in folds.values()])
+    return sum(labels.sizes) + max(each.basis.dense for each in folds.values()) <= limit
 
 
 def _discounted(folds: Folds, discount: float) -> dict[int, Moments]:

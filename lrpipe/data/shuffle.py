@@ -38,11 +38,9 @@ class Run:
     rows: ZarrRows | Block
 
     def read(self, start: int, stop: int) -> Block:
-        return (
-            self.rows.slice(start, stop)
-            if isinstance(self.rows, Block)
-            else self.rows.read_rows(start, stop, self.labels)
-        )
+        if isinstance(self.rows, Block):
+            return self.rows.slice(start, stop)
+        return self.rows.read_rows(start, stop, self.labels)
 
 
 def _fits_float32(panel: Array) -> bool:
@@ -71,7 +69,8 @@ def first_pass(names: list[str], scratch: str, room: int, part: Part) -> tuple[l
         run, counts = _permuted(blocks, random)
         blocks.clear()
         room -= run.nbytes
-        rows = run if room >= 0 else ZarrRows.holding(f"{scratch}/{part.first_row}-{len(runs)}", run)
+        url = f"{scratch}/{part.first_row}-{len(runs)}"
+        rows = run if room >= 0 else ZarrRows.with_values(url, run).with_codes(run.codes)
         runs.append(Run(counts, run.values.dtype.name, run.labels, rows))
     return runs, tally, profile
 

@@ -38,7 +38,7 @@ class SourceDataset(Dataset):
         sampler = RandomRows(min(1.0, rows / max(self.estimated_rows, 1)))
         folds, sample, *states = self.reduce("Reading", Together([ByFold(MomentsOf(self.limit)), sampler, *further]))
         self._folds = {fold: moments for fold, moments in folds.items() if moments.rows}
-        self._sample = Block.join(sample)
+        self.sample = Block.join(sample)
         self.passes = 0
         return tuple(states)
 

@@ -2,14 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from lrpipe.compute import progress, storage
 from lrpipe.compute.memory import CHUNK_TASK_BYTES
-from lrpipe.data.dask_arrays import LazyBlock, RowArrays, StoredBlock, in_blocks, lazy_blocks, reduce_blocks, state_of
+from lrpipe.data.dask_arrays import RowArrays, StoredBlock, block_tasks, in_blocks
 from lrpipe.data.dataset import Dataset, Folds
 from lrpipe.data.pool import HELD_OUT, TRAINING, Pool
 from lrpipe.data.reducers import ByFold, MomentsOf, Reducer
@@ -21,6 +21,17 @@ if TYPE_CHECKING:
     import dask.array as da
 
 S = TypeVar("S")
+
+
+class LazyBlock(NamedTuple):
+    read: Callable[[], Block]
+    rows: int
+
+
+def _state_of(reducer: Reducer[S], block: Block) -> S:
+    state = reducer.of(block)
+    progress.advance(len(block))
+    return state
 
 
 class StoredDataset(Dataset):
@@ -59,53 +70,37 @@ class StoredDataset(Dataset):
 
     @property
     def folds(self) -> Folds:
-        """Whole folds have their moments in the pool, unless those were stored under a smaller limit."""
-        if self._folds is None:
-            is_whole = (self._start, self._stop) == (0, 1)
-            known = {fold: each for fold, each in self.pool.folds.items() if fold in self._selected} if is_whole else {}
-            self._folds = known if is_whole and not self._could_be_complete(known) else self._read_folds()
+        """Whole folds have their moments in the pool."""
+        if self._folds is None and (self._start, self._stop) == (0, 1):
+            self._folds = {fold: each for fold, each in self.pool.folds.items() if fold in self._selected}
+        elif self._folds is None:
+            self._folds = self.reduce("Moments", ByFold(MomentsOf(self.limit))) if self.rows else {}
+            self.passes = 0
         return self._folds
 
-    def _could_be_complete(self, folds: Folds) -> bool:
-        if all(each.complete for each in folds.values()) or max(each.used_size for each in folds.values()) > self.limit:
-            return False
-        labels = Labels.union([each.without_unused_levels().basis.labels for each in folds.values()])
-        return sum(labels.sizes) + max(each.basis.dense for each in folds.values()) <= self.limit
-
-    def _read_folds(self) -> Folds:
-        folds = self.reduce("Moments", ByFold(MomentsOf(self.limit))) if self.rows else {}
-        self.passes = 0
-        return folds
-
-    @property
-    def sample(self) -> Block:
-        return self._sample or self.pool.sample(HELD_OUT if self._selected == HELD_OUT else TRAINING).block
-
-    def summarised_by(self, source: Dataset) -> "StoredDataset":
-        """Take the moments, sample and tally of the data set that this one is a copy of."""
-        self._folds = self.pool.folds = source.folds
-        self._sample = source.sample
-        self.tally = source.tally
-        return self
+    @functools.cached_property
+    def sample(self) -> Block:  # type: ignore[override]
+        return self.pool.sample(HELD_OUT if self._selected == HELD_OUT else TRAINING).block
 
     @functools.cached_property
     def _stored(self) -> list[StoredBlock]:
         return in_blocks(self.pool.slices(self._selected, self._start, self._stop), self.design.layout)
 
     @functools.cached_property
-    def _blocks(self) -> "da.Array":
-        return RowArrays(self._stored, self.design.layout).blocks()
+    def _blocks(self) -> Sequence[Any]:
+        return block_tasks(self._stored, self.design.layout)
 
     def reduce(self, label: str, reducer: Reducer[S]) -> S:
+        """A block-wise reduction of the Dask arrays."""
         self.passes += 1
+        state_of = functools.partial(_state_of, reducer)
         with progress.activity(label, self.rows):
-            if not self._stored or (len(self._stored) == 1 and self._is_mapped):  # too little for a graph to repay
-                state: S = state_of(
-                    reducer, self._stored[0].block() if self._stored else Block.empty(self.design.layout)
-                )
-            else:
-                state = reduce_blocks(self._blocks, reducer, self.engine, max(CHUNK_TASK_BYTES, reducer.task_bytes))
-        return state
+            if not self._stored:
+                return state_of(Block.empty(self.design.layout))
+            if len(self._stored) == 1 and self._is_mapped:  # too little to repay importing dask.array
+                return state_of(self._stored[0].block())
+            task_bytes = max(CHUNK_TASK_BYTES, reducer.task_bytes)
+            return self.engine.reduce_nodes(state_of, self._blocks, reducer.merge, task_bytes)
 
     @property
     def _is_mapped(self) -> bool:
@@ -120,8 +115,9 @@ class StoredDataset(Dataset):
     def blocks_by_drop(self) -> list[list[LazyBlock]]:
         """For streaming in another order in each epoch."""
         stored = in_blocks(self.pool.slices(self._selected, self._start, self._stop), self.design.layout, joining=False)
-        pairs = zip(stored, lazy_blocks(stored, self.design.layout))
-        return [[lazy for _, lazy in own] for _, own in itertools.groupby(pairs, lambda pair: pair[0].slices[0].drop)]
+        pairs = zip(stored, block_tasks(stored, self.design.layout))
+        by_drop = itertools.groupby(pairs, lambda pair: pair[0].slices[0].drop)
+        return [[LazyBlock(task, block.rows) for block, task in own] for _, own in by_drop]
 
     def arrays(self, labels: Labels) -> "tuple[da.Array, da.Array]":
         """For users: the features and the target as float64, and the factors' codes into `labels`."""

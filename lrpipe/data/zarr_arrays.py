@@ -89,14 +89,18 @@ class ZarrRows:
     durable: bool = False
 
     @classmethod
-    def holding(cls, url: str, block: Block) -> "ZarrRows":
-        """A temporary store of one chunk."""
+    def with_values(cls, url: str, block: Block) -> "ZarrRows":
+        """A temporary store of one chunk, which still lacks its codes."""
         values = block.by_row()
         stored = cls(url, block.layout, len(block), values.dtype.name, len(block))
         stored.values.write(0, values)
-        stored.codes.write(0, block.codes)
-        stored.create()
         return stored
+
+    def with_codes(self, codes: Array) -> "ZarrRows":
+        """Complete such a store."""
+        self.codes.write(0, codes)
+        self.create()
+        return self
 
     @property
     def values(self) -> ZarrArray:

@@ -140,8 +140,8 @@ def _dominated(
     for j, (variable, values) in enumerate(zip(variables, columns)):
         if len(values) < LEAST_ROWS or ":" in variable.name or not problem.spreads[1 + j]:
             continue
-        low, high = values[[len(values) // 100, -1 - len(values) // 100]]
-        low, high = low - 3 * (high - low), high + 3 * (high - low)
+        percentiles = values[[len(values) // 100, -1 - len(values) // 100]]
+        low, high = percentiles + np.array([-3, 3]) * np.ptp(percentiles)
         bulk = values[np.searchsorted(values, low) : np.searchsorted(values, high, "right")]
         share = 1 - bulk.var() * len(bulk) / rows / problem.spreads[1 + j] ** 2
         below = problem.moments.low[j] < low

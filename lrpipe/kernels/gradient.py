@@ -35,11 +35,13 @@ def gradient(
     """Add Σ w·r·row to `out` (size,) and return Σ w·r², where r = row · theta. `values` is row-major."""
     numbers = len(basis.shift)
     slopes = theta[1 : 1 + numbers].copy()
-    row, sums = np.empty(numbers), np.zeros(numbers)
+    row = np.empty(numbers)
+    sums = np.zeros(numbers)
     residuals = np.empty(STRIP_ROWS)
     squares = constant = 0.0
     for start in range(0, len(values), STRIP_ROWS):
-        strip, levels = values[start : start + STRIP_ROWS], codes[start : start + STRIP_ROWS]
+        strip = values[start : start + STRIP_ROWS]
+        levels = codes[start : start + STRIP_ROWS]
         residuals[:] = theta[0]
         for f, multiplier in enumerate(basis.multipliers):
             effects = theta[basis.starts[f] :]
@@ -97,9 +99,12 @@ def two_sum(a: Any, b: Any) -> tuple[Any, Any]:
 def _two_product(a: float, b: float) -> tuple[float, float]:
     """a × b and its rounding error (Dekker)."""
     product = a * b
-    big_a, big_b = a * (2.0**27 + 1), b * (2.0**27 + 1)
-    a_high, b_high = big_a - (big_a - a), big_b - (big_b - b)
-    a_low, b_low = a - a_high, b - b_high
+    big_a = a * (2.0**27 + 1)
+    big_b = b * (2.0**27 + 1)
+    a_high = big_a - (big_a - a)
+    b_high = big_b - (big_b - b)
+    a_low = a - a_high
+    b_low = b - b_high
     return product, ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
 
 
@@ -109,7 +114,8 @@ def precise_gradient(values: Array, codes: Array, basis: Expansion, weights: Arr
     numbers = len(basis.shift)
     entries = 1 + numbers + len(basis.multipliers)
     column = np.zeros(entries, np.int64)
-    high, low = np.ones(entries), np.zeros(entries)
+    high = np.ones(entries)
+    low = np.zeros(entries)
     squares = 0.0
     for i in range(len(values)):
         for j in range(numbers):

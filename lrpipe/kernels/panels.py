@@ -58,14 +58,15 @@ def located(panels: Panels) -> Columns:
     places = []
     for panel in panels:
         address = panel.ctypes.data
-        (down, across) = panel.strides
+        down, across = panel.strides
         places += [(address + j * across, down, panel.itemsize) for j in range(panel.shape[1])]
     return Columns(len(panels[0]), len(panels[0]) * len(places), np.array(places, np.int64))
 
 
 def extremes_of(matrix: Array) -> Array:
     """(3, columns): each column's minimum, maximum and count of missing values."""
-    low, high = down_columns(np.minimum, matrix, np.inf), down_columns(np.fmax, matrix, -np.inf)
+    low = down_columns(np.minimum, matrix, np.inf)
+    high = down_columns(np.fmax, matrix, -np.inf)
     missing = np.zeros(len(low))
     if len(incomplete := np.flatnonzero(np.isnan(low))):
         low = down_columns(np.fmin, matrix, np.inf)

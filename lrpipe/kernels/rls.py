@@ -77,7 +77,8 @@ def _gather(values: Array, slots: Array, core: Any, terms: Array, learning: bool
         if not term["birth"]:
             add_term(core, term, value)
         if learning:
-            term["low"], term["high"] = min(term["low"], value), max(term["high"], value)
+            term["low"] = min(term["low"], value)
+            term["high"] = max(term["high"], value)
         column = int(term["column"])
         if column:
             core["row"][column] = value - term["shift"]
@@ -120,16 +121,20 @@ def _rotate(core: Any, target: float, learning: bool) -> tuple[float, float]:
         value = core["row"][column]
         if value == 0:
             continue
-        rest, upper = core["row"][column + 1 : size], core["upper"][column, column + 1 : size]
+        rest = core["row"][column + 1 : size]
+        upper = core["upper"][column, column + 1 : size]
         effect = core["right"][column]
         pivot = core["pivot"][column] + weight * value * value
         if learning and pivot > 0:
-            kept, gain = core["pivot"][column] / pivot, weight * value / pivot
+            kept = core["pivot"][column] / pivot
+            gain = weight * value / pivot
             core["pivot"][column] = pivot
             core["right"][column] = kept * effect + gain * (target - prediction)
             weight *= kept
             for k in range(len(rest)):
-                rest[k], upper[k] = rest[k] - value * upper[k], kept * upper[k] + gain * rest[k]
+                entry = rest[k]
+                rest[k] = entry - value * upper[k]
+                upper[k] = kept * upper[k] + gain * entry
         else:
             for k in range(len(rest)):
                 rest[k] -= value * upper[k]
@@ -156,7 +161,8 @@ def predict_and_learn(values: Array, slots: Array, core_cells: Array, term_cells
 
     A row's prediction replaces its last cell, the target or NaN. `slots` (rows, entries) index `terms`, or are -1.
     """
-    core, terms = core_cells.view(CORE)[0], term_cells.view(TERM)  # numba is slower to take records as arguments
+    core = core_cells.view(CORE)[0]
+    terms = term_cells.view(TERM)  # numba is slower to take records as arguments
     prediction = 0.0
     for i in range(len(values)):
         target = values[i, -1]

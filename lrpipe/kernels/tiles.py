@@ -17,7 +17,8 @@ ROWS_AHEAD = 12  # how far ahead a scatter asks for the memory that it will writ
 @helper
 def _read(columns: Columns, j: int, start: int, count: int, centre: float, out: Array) -> None:
     """Cells of column j, less `centre`. The first two loops are special cases of the third that vectorise."""
-    step, size = columns.places[j, 1], columns.places[j, 2]
+    step = columns.places[j, 1]
+    size = columns.places[j, 2]
     address = columns.places[j, 0] + start * step
     # Ask for the next tile now. Where rows are contiguous, each column asks for its share of them.
     ahead = address + TILE_ROWS * step + (0 if step == size else j * (count - 1) * size)
@@ -42,7 +43,8 @@ def _load(columns: Columns, basis: Expansion, start: int, count: int, tile: Arra
     for j in range(len(basis.shift)):
         _read(columns, j, start, count, basis.shift[j], tile[1 + j])
     for j in basis.imputed:
-        row, indicator = tile[1 + j], tile[basis.indicators[j]]
+        row = tile[1 + j]
+        indicator = tile[basis.indicators[j]]
         for i in range(count):
             missing = row[i] != row[i]
             indicator[i] = 1.0 if missing else 0.0
@@ -101,10 +103,13 @@ def widen_extremes(columns: Columns, found: Array) -> None:
                 continue
             if missing:
                 _fill_missing(cells, count)
-            low, negated_high = found[0, j], -found[1, j]
+            low = found[0, j]
+            negated_high = -found[1, j]
             for i in range(count):
-                low, negated_high = lesser(low, cells[i]), lesser(negated_high, -cells[i])
-            found[0, j], found[1, j] = low, -negated_high
+                low = lesser(low, cells[i])
+                negated_high = lesser(negated_high, -cells[i])
+            found[0, j] = low
+            found[1, j] = -negated_high
 
 
 @helper
@@ -187,8 +192,10 @@ def add_levels(columns: Columns, codes: Array, basis: Expansion, weights: Array,
     `cross` is (levels, dense or more), or empty to leave that out. A width that is a multiple of 4 is fastest.
     """
     width = cross.shape[1] if len(cross) else 0
-    tile, dense = np.zeros((width, TILE_ROWS)), np.zeros((TILE_ROWS, width))
-    entries, weighted = np.empty(TILE_ROWS), np.empty(TILE_ROWS)
+    tile = np.zeros((width, TILE_ROWS))
+    dense = np.zeros((TILE_ROWS, width))
+    entries = np.empty(TILE_ROWS)
+    weighted = np.empty(TILE_ROWS)
     for start in range(0, columns.rows, TILE_ROWS):
         count = min(TILE_ROWS, columns.rows - start)
         if width:
@@ -198,7 +205,8 @@ def add_levels(columns: Columns, codes: Array, basis: Expansion, weights: Array,
                 dense[i, j] = tile[j, i]
         for f in range(len(basis.multipliers)):
             first = basis.starts[f] - basis.starts[0]
-            sums, rows = tally[first:], cross[first:]
+            sums = tally[first:]
+            rows = cross[first:]
             levels = codes[start : start + count, f]
             own_weights = weights[start : start + count]
             _read_multipliers(columns, basis.multipliers[f], start, count, entries)

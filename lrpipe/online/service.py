@@ -88,7 +88,7 @@ def opened_state(url: str, start: Fitted | None, options: Mapping[str, Any]) -> 
     given = given_options(options)
     settings = make_settings(options)
     with contextlib.ExitStack() as stack:
-        if storage.is_local(url):
+        if not storage.is_remote(url):
             folder, name = os.path.split(url)
             try:
                 stack.enter_context(FileLock(f"{folder}/.{name}.lock", timeout=0))

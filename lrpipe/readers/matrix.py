@@ -108,7 +108,7 @@ class MatrixPart:
             if block.extremes[2, j]:
                 found = int(np.isnan(block.column(j)).argmax()), j
         if found:
-            (row, j) = found
+            row, j = found
             names = [variable.name for variable in (*self.design.numeric, self.design.target)]
             raise InputError(
                 f"Row {rows[row]}, column {quoted([*names, 'weight'][j])} is {block.column(j)[row]:g}. "

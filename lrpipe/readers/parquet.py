@@ -60,7 +60,7 @@ class ParquetPiece:
         """With `head`, only that many rows are wanted."""
         import pyarrow.parquet as pq
 
-        (footer, schema) = _footer(self.file)
+        footer, schema = _footer(self.file)
         positions = sorted(columns)
         shown = self.file.shown
         names = schema.names

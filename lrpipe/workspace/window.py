@@ -5,8 +5,7 @@ import math
 from msgspec import Struct
 
 from lrpipe.compute import progress
-from lrpipe.data.pool import HELD_OUT, TRAINING, Pool, Sample, Totals
-from lrpipe.data.stored import StoredDataset
+from lrpipe.data.pool import Pool, Sample, Totals
 from lrpipe.errors import InputError
 from lrpipe.model.record import Record
 from lrpipe.options.groups import SHAPES_MODEL, Settings
@@ -73,5 +72,4 @@ def merge_window(session: Session, plan: Plan) -> Window:
         arrays = Cached(session.workspace.cache_url("totals"), manifest.encoding).load()
         cached = Totals.from_arrays(manifest.design.layout, arrays) if arrays else None
         pool = session.pool(manifest, discounts, cached)
-        pool.folds = StoredDataset(pool, TRAINING + HELD_OUT).folds  # if they must be read again, the totals keep them
         return Window(plan, session.reference(manifest), discounts, pool, pool.totals(), cached)

@@ -12,7 +12,7 @@ from lrpipe.compute import storage
 @pytest.fixture(params=["local", "remote"])
 def folder(request, tmp_path):
     url = f"{tmp_path}/store" if request.param == "local" else f"memory://{tmp_path.name}/store"
-    assert storage.is_local(url) == (request.param == "local") != storage.is_remote(url)
+    assert storage.is_remote(url) == (request.param == "remote")
     yield url
     storage.remove(url)
 

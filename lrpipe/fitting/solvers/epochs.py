@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from lrpipe.arrays import Array
-from lrpipe.data.dask_arrays import LazyBlock
-from lrpipe.data.stored import StoredDataset
+from lrpipe.compute import progress
+from lrpipe.data.stored import LazyBlock, StoredDataset
 from lrpipe.kernels.sampling import permutation
 from lrpipe.linalg.block import Block, block_rows, widest
 from lrpipe.linalg.labels import Labels
@@ -44,7 +44,8 @@ class Buffer:
 
     def tiles(self, labels: Labels, rows: int) -> list[Tile]:
         """Tiles of `rows` rows, each with a strip of every chunk. Stored rows are already in random order."""
-        blocks = [block.compute().recoded(labels) for block in self.blocks]
+        blocks = [block.read().recoded(labels) for block in self.blocks]
+        progress.advance(self.rows)
         random = np.random.default_rng(self.seed)
         count = -(-self.rows // rows)
         tiles: list[Tile] = []
