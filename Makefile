@@ -6,8 +6,9 @@ KERNEL_TESTS := tests/kernels tests/linalg $(addprefix tests/fitting/test_,numbe
 FAST_TESTS := tests/linalg tests/options tests/compute tests/data tests/test_estimator.py tests/model/test_prediction.py \
 	$(addprefix tests/kernels/test_,expansion.py update_rules.py sampling.py) \
 	$(addprefix tests/fitting/test_,inference.py levels.py) $(addprefix tests/workspace/test_,plan.py upgrade.py)
+SERVER_TESTS := tests/end_to_end/test_deployments.py tests/end_to_end/test_cluster.py
 
-.PHONY: install demo test test-fast test-commands lint test-bounds test-fuzz test-installs test-crashes bench bench-threads constraints
+.PHONY: install demo test test-fast test-servers test-commands lint test-bounds test-fuzz test-installs test-crashes bench bench-threads constraints
 
 install: $(VENV)/.installed
 
@@ -17,7 +18,11 @@ demo: install
 # Many tests start the command, which would otherwise compile itself each time if PYTHONDONTWRITEBYTECODE is set.
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q lrpipe flows
-	$(BIN)/pytest --quiet --numprocesses 2
+	$(BIN)/pytest --quiet --numprocesses 2 $(addprefix --ignore=,$(SERVER_TESTS))
+
+test-servers: $(VENV)/.dev
+	$(BIN)/python -m compileall -q lrpipe flows
+	$(BIN)/pytest --quiet --numprocesses 2 $(SERVER_TESTS)
 
 test-fast: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 $(FAST_TESTS)

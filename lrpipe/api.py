@@ -1,6 +1,5 @@
 """The Python interface: fit, load, and what a model can do."""
 
-import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -19,11 +18,11 @@ from lrpipe.fitting.scores import evaluate_data
 from lrpipe.linalg.block import Block
 from lrpipe.model.fitted import MODEL_FORMAT, MODEL_VERSION, Fitted, decode_stored, encode_stored, format_of
 from lrpipe.model.output import refuse_overwrite, write_bad_rows, write_predictions
-from lrpipe.model.predict import Predicting, Remarks
+from lrpipe.model.predict import Collected, Predicting, Remarks
 from lrpipe.model.record import Scores
 from lrpipe.model.sql import to_sql
 from lrpipe.online.learner import ONLINE_FORMAT, Learner
-from lrpipe.options.groups import GROUP_OF, READING, RESOURCES, RUN_ONLY, Settings, flag
+from lrpipe.options.groups import GROUP_OF, READING, RESOURCES, RUN_ONLY, Reading, Settings, flag
 from lrpipe.options.parsing import given_options, make_settings
 from lrpipe.readers.files import BAD_ROWS_NAME
 from lrpipe.readers.origins import origins_of
@@ -95,28 +94,31 @@ class Model:
         }
         return make_settings(inherited | {"bad_rows": "error"} | given)
 
-    def _on(self, origins: list[Any], settings: Settings, engine: Engine, use: Callable[[Fitted], R]) -> R:
+    def _on(
+        self, data: Any, options: dict[str, Any], use: Callable[[Fitted, list[Any], Reading, Engine], R], distinct: bool
+    ) -> R:
         """The result of `use`, given the model with the notation that these files are to be read in."""
+        settings = self._settings(options)
         trained = self.fitted.settings.reading
-        design = self.fitted.design
-        notation = design.notation.under(trained.decimal, trained.date_order)
+        notation = self.fitted.design.notation.under(trained.decimal, trained.date_order)
+        noted = replace(self.fitted.design, notation=notation)
+        with start_engine(settings.resources, solving=False) as engine:
+            origins = origins_of(data, engine, distinct)
 
-        def under(design: Design) -> R:
-            return use(self.fitted if design == self.fitted.design else replace(self.fitted, design=design))
+            def under(design: Design) -> R:
+                fitted = self.fitted if design == self.fitted.design else replace(self.fitted, design=design)
+                return use(fitted, origins, settings.reading, engine)
 
-        return with_notation(origins, replace(design, notation=notation), settings.reading, engine, under)
+            return with_notation(origins, noted, settings.reading, engine, under)
 
     def _predictions(self, data: Any, interval: float | None, options: dict[str, Any]) -> pl.DataFrame:
         predicting = Predicting(self.fitted, interval)
-        settings = self._settings(options)
-        with start_engine(settings.resources) as engine:
-            origins = origins_of(data, engine)
 
-            def predict(fitted: Fitted) -> list[tuple[list[pl.DataFrame], Remarks]]:
-                parts = Predicting(fitted, interval).parts(origins, settings.reading, (), engine)
-                return engine.map(predicting.collect, parts, task_bytes_of(parts))
+        def predict(fitted: Fitted, origins: list[Any], reading: Reading, engine: Engine) -> list[Collected]:
+            parts = Predicting(fitted, interval).parts(origins, reading, (), engine)
+            return engine.map(predicting.collect, parts, task_bytes_of(parts))
 
-            results = self._on(origins, settings, engine, predict)
+        results = self._on(data, options, predict, distinct=False)
         self._remark(predicting, Remarks.sum([remarks for _, remarks in results]))
         return pl.concat([predicting.empty(()), *(frame for frames, _ in results for frame in frames)])
 
@@ -138,15 +140,12 @@ class Model:
         self, data: Any, out: Path, keep: Sequence[str] = (), interval: float | None = None, **options: Any
     ) -> dict[str, Any]:
         """Stream predictions to a CSV or Parquet file, with the columns in `keep`. Returns counts of rows."""
-        settings = self._settings(options)
         url = storage.absolute(out)
-        with start_engine(settings.resources) as engine:
-            origins = origins_of(data, engine)
 
-            def write(fitted: Fitted) -> Remarks:
-                return write_predictions(Predicting(fitted, interval), origins, settings.reading, keep, url, engine)
+        def write(fitted: Fitted, origins: list[Any], reading: Reading, engine: Engine) -> Remarks:
+            return write_predictions(Predicting(fitted, interval), origins, reading, keep, url, engine)
 
-            remarks = self._on(origins, settings, engine, write)
+        remarks = self._on(data, options, write, distinct=False)
         self._remark(Predicting(self.fitted, interval), remarks)
         return {
             "rows": remarks.rows,
@@ -160,12 +159,8 @@ class Model:
 
     def evaluate(self, data: Any, **options: Any) -> Scores:
         """Rows, RMSE, MAE and R² on labelled data, after the model's own filter."""
-        settings = self._settings(options)
         design = self.fitted.design
-        with start_engine(settings.resources) as engine:
-            origins = origins_of(data, engine, distinct=True)
-            evaluate = functools.partial(evaluate_data, origins=origins, reading=settings.reading, engine=engine)
-            scores, tally = self._on(origins, settings, engine, evaluate)
+        scores, tally = self._on(data, options, evaluate_data, distinct=True)
         write_bad_rows(tally, storage.absolute(BAD_ROWS_NAME))
         if design.where:
             progress.note(f"The model's own --where applies: {design.where.name}")
@@ -219,12 +214,8 @@ def fit(data: Any, *, out: Path | None = None, report: Path | None = None, **opt
         from lrpipe.report.page import render_report
 
         with progress.timed(model.seconds, "report"):
-            storage.replace(
-                storage.absolute(report),
-                render_report(
-                    result.model, None, result.dataset.sample or Block.empty(result.model.design.layout)
-                ).encode(),
-            )
+            sample = result.dataset.sample or Block.empty(result.model.design.layout)
+            storage.replace(storage.absolute(report), render_report(result.model, None, sample).encode())
     for remark in result.model.design.remarks:
         progress.note(remark)
     if result.model.descent and not result.model.descent.converged:

@@ -189,7 +189,7 @@ class LinearRegression(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         linear = self.model_.fitted.linear
         if hasattr(X, "map_blocks"):
             return X.rechunk({1: -1}).map_blocks(functools.partial(_predict_rows, linear), drop_axis=1, dtype="f8")
-        with start_engine(self._settings().resources) as engine:
+        with start_engine(self._settings().resources, solving=False) as engine:
             return np.concatenate(
                 engine.map(functools.partial(_predict_span, linear, X), row_spans(X), CHUNK_TASK_BYTES)
             )

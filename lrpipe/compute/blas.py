@@ -1,6 +1,8 @@
 """Holds BLAS to one thread while our tasks run, so that results do not depend on the number of threads."""
 
 import contextlib
+import functools
+import importlib
 import threading
 from collections.abc import Iterator
 
@@ -12,6 +14,13 @@ _jobs = 0
 _limits = contextlib.ExitStack()
 
 
+@functools.cache
+def _pools(solving: bool) -> ThreadpoolController:
+    """It knows only the libraries that are loaded, and the solvers use SciPy, which brings a BLAS of its own."""
+    importlib.import_module("scipy.linalg" if solving else "numpy")
+    return ThreadpoolController()
+
+
 def _let_go(pools: ThreadpoolController) -> None:
     """threadpoolctl ignores other threads until the one that set a limit leaves a `with`. An idle one will do."""
     with pools.limit():
@@ -19,9 +28,9 @@ def _let_go(pools: ThreadpoolController) -> None:
 
 
 @contextlib.contextmanager
-def single_threaded(pools: ThreadpoolController) -> Iterator[None]:
-    """`pools` knows only the libraries that were loaded before it was made, and SciPy brings a BLAS of its own."""
+def single_threaded(solving: bool = True) -> Iterator[None]:
     global _jobs
+    pools = _pools(solving)
     with _lock:
         _limits.callback(_let_go, pools)
         _limits.callback(pools.limit(limits=1, user_api="blas").restore_original_limits)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from dask.task_spec import Task
-from threadpoolctl import ThreadpoolController
 
 from lrpipe.compute import blas, storage
 from lrpipe.compute.engine import Engine, Graph
@@ -82,14 +81,8 @@ class ClusterEngine(Engine):
             raise StorageError("Workers keep dying. Check their memory and their logs.") from None
 
 
-@functools.cache
-def _thread_pools() -> ThreadpoolController:
-    importlib.import_module("scipy.linalg")  # so that its BLAS is among them
-    return ThreadpoolController()
-
-
 def _run_on_worker(function: Callable[[T], R], item: T) -> R:
-    with blas.single_threaded(_thread_pools()):
+    with blas.single_threaded():
         return function(item)
 
 

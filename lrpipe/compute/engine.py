@@ -21,7 +21,6 @@ import pyarrow as pa
 from dask.local import get_async, get_sync
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, List, Task, TaskRef
-from threadpoolctl import ThreadpoolController
 
 from lrpipe.compute import blas, progress
 from lrpipe.compute.memory import CHUNK_TASK_BYTES, TASK_BYTES, MemoryPlan
@@ -167,14 +166,20 @@ def _in_context(pool: ThreadPoolExecutor) -> Callable[..., Future[Any]]:
     return lambda *call: pool.submit(functools.partial(contextvars.copy_context().run, *call))
 
 
+@functools.cache
+def _warm_allocator() -> None:
+    """Once glibc has freed a block this large, it reuses smaller ones instead of faulting them in anew."""
+    bytes(31 << 20)
+
+
 @contextlib.contextmanager
-def start_engine(resources: Resources, under_prefect: bool = False) -> Iterator[Engine]:
+def start_engine(resources: Resources, under_prefect: bool = False, solving: bool = True) -> Iterator[Engine]:
     """The cluster at `--scheduler`, else Dask's default `distributed.Client`, else local threads.
 
-    Import the solvers first if they are to be used: only a BLAS that is already loaded is held to one thread.
+    A job that is not `solving` is spared the import of SciPy.
     """
-    bytes(31 << 20)  # once glibc has freed a block this large, it reuses smaller ones instead of faulting them in anew
-    with blas.single_threaded(ThreadpoolController()):
+    _warm_allocator()
+    with blas.single_threaded(solving):
         if resources.scheduler or dask.config.get("scheduler", None) in ("dask.distributed", "distributed"):
             from lrpipe.compute.cluster import connect
 

@@ -23,6 +23,7 @@ Need = tuple[str, Kind]
 
 MISSING = "(missing)"  # the level of a category that has no value
 _RESPELLED = {"": MISSING, "true": "True", "TRUE": "True", "false": "False", "FALSE": "False"}
+_UNTIDY = rf"^\s|\s$|\.0+$|^({'|'.join(_RESPELLED)})$"
 
 
 class Levels(NamedTuple):
@@ -38,14 +39,14 @@ class Levels(NamedTuple):
         """Give every spelling of a value one label: 1, 1.0 and " 1" are the same level."""
         if distinct.dtype.is_float():
             distinct = distinct.fill_nan(None)
+        raw = distinct.cast(pl.String)
+        if raw.null_count():
+            raw = raw.fill_null(MISSING)
         if distinct.dtype.is_integer():
-            return cls(codes, distinct.cast(pl.String).fill_null(MISSING))
-        raw = distinct.cast(pl.String).fill_null(MISSING)
-        labels = raw.str.strip_chars()
-        if labels.str.contains(".0", literal=True).any():
-            labels = labels.str.replace(r"^(-?(?:0|[1-9]\d*))\.0+$", "${1}")
-        if (labels.str.len_bytes() <= 5).any():
-            labels = labels.replace(_RESPELLED)
+            return cls(codes, raw)
+        labels = raw
+        if raw.str.contains(_UNTIDY).any():
+            labels = raw.str.strip_chars().str.replace(r"^(-?(?:0|[1-9]\d*))\.0+$", "${1}").replace(_RESPELLED)
         # An Arrow dictionary may repeat a value. Only a short one is worth the check: long ones come from decoders.
         if not distinct.null_count() and labels.equals(raw) and (len(raw) > 10_000 or raw.n_unique() == len(raw)):
             return cls(codes, raw)

@@ -20,7 +20,7 @@ class Group:
     """The terms that come from one feature or interaction."""
 
     name: str
-    names: pl.Series
+    names: Iterable[str]  # a factor's stay a series, which spares each fold a long list
     columns: Array  # in the basis of the moments
     computed: bool = False  # a product or a function, which may be close to other terms by design
     baseline: int = -1  # the column of a plain category's first level, where that has no term
@@ -40,7 +40,7 @@ class Terms:
 
     @property
     def names(self) -> list[str]:
-        names = [name for group in self.groups for name in group.names.to_list()]
+        names = [name for group in self.groups for name in group.names]
         if len(set(names)) == len(names):
             return names
         # A column may be named like another term, "Intercept" for one.
@@ -59,7 +59,7 @@ class Terms:
 def choose_terms(design: Design, moments: Moments, penalised: bool) -> Terms:
     """Terms in formula order, and levels in the order that `_ranks` gives."""
     basis = moments.basis
-    placed = {-1: Group(INTERCEPT, pl.Series([INTERCEPT]), np.array([0]))} if design.intercept else {}
+    placed = {-1: Group(INTERCEPT, [INTERCEPT], np.array([0]))} if design.intercept else {}
     for j, number in enumerate(design.numeric):
         names = [number.name]
         columns = [1 + j]
@@ -67,7 +67,7 @@ def choose_terms(design: Design, moments: Moments, penalised: bool) -> Terms:
             names.append(f"{number.name}[missing]")
             columns.append(basis.indicators[j])
         computed = number.expr.column is None and _is_nonlinear(number.expr.walk())
-        placed[number.position] = Group(number.name, pl.Series(names), np.array(columns), computed)
+        placed[number.position] = Group(number.name, names, np.array(columns), computed)
     for f, factor in enumerate(design.factors):
         levels = np.arange(basis.starts[f], basis.starts[f + 1])
         seen = moments.tally[levels - basis.dense, 0] > 0
@@ -84,15 +84,11 @@ def _ranks(variable: Variable, labels: pl.Series) -> Array:
     """Each label's place: the chosen ones first, then in sorted order, as numbers if all are. Missing is last."""
     chosen = list(dict.fromkeys([*filter(None, [variable.baseline]), *variable.order]))
     places = labels.replace_strict(chosen, range(len(chosen)), default=len(chosen)) if chosen else 0
-    present = labels.replace(MISSING, None)
-    numeric = present.cast(pl.Float64, strict=False)
-    keys = numeric if numeric.null_count() == present.null_count() else present
-    frame = pl.DataFrame({"key": keys.fill_null(strategy="max"), "last": present.is_null(), "label": labels})
-    return (
-        frame.select(pl.struct(pl.lit(places).alias("chosen"), "last", "key", "label").rank("dense") - 1)
-        .to_series()
-        .to_numpy()
-    )
+    missing = labels == MISSING
+    numeric = labels.cast(pl.Float64, strict=False)
+    values = numeric if numeric.null_count() == missing.sum() else 0
+    keys = pl.struct(chosen=pl.lit(places), missing=missing, value=pl.lit(values), label=labels)
+    return pl.select(keys.rank("dense") - 1).to_series().to_numpy()
 
 
 def _levels(factor: FactorTerm, labels: pl.Series, columns: Array, penalised: bool) -> Group:

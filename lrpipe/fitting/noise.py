@@ -50,4 +50,7 @@ def _bins(values: Array) -> Array:
     present = np.sort(values[:: 1 + len(values) // 1000])
     present = present[~np.isnan(present)]
     edges = present[np.arange(1, count) * len(present) // count] if len(present) else present
-    return np.where(np.isnan(values), np.arange(len(values)) % count, np.searchsorted(edges, values))
+    bins: Array = (np.ascontiguousarray(values) > edges[:, None]).sum(axis=0, dtype=np.uint8)  # faster than a search
+    missing = np.flatnonzero(np.isnan(values))
+    bins[missing] = missing % count
+    return bins.astype(np.intp)

@@ -26,7 +26,7 @@ class Basis:
     labels: Labels  # of the factors
 
     def __post_init__(self) -> None:
-        if (np.diff(self.imputed, prepend=-1, append=self.layout.numeric) <= 0).any():
+        if len(self.imputed) and (np.diff(self.imputed, prepend=-1, append=self.layout.numeric) <= 0).any():
             raise InputError("The model file is damaged: its indicators do not match its numbers. Fit the model again.")
 
     @property

@@ -9,14 +9,20 @@ import polars as pl
 import pytest
 
 MEASURED = """
-import json, logging, sys
+import json, logging, sys, tempfile
 import lrpipe
 from lrpipe.compute.memory import MemoryPlan
 
 logging.basicConfig(stream=sys.stdout, level=logging.INFO)
 plans, create = [], MemoryPlan.__init__
 MemoryPlan.__init__ = lambda plan, *arguments: plans.append(plan) or create(plan, *arguments)
-lrpipe.fit(sys.argv[1], **json.loads(sys.argv[2]))
+options = json.loads(sys.argv[2])
+if "workspace" in options:
+    from lrpipe_flows import embedded_server, pipeline
+    with tempfile.TemporaryDirectory() as options["workspace"], embedded_server.prefect_api():
+        pipeline.train(sys.argv[1], **options)
+else:
+    lrpipe.fit(sys.argv[1], **options)
 [peak] = [line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")]
 print(json.dumps([plans[0].peak, 1024 * int(peak)]))
 """
@@ -34,6 +40,8 @@ SHAPES = {
     "text.csv": ((500_000, 10, 50), {"errors": "robust"}),
     "levels.parquet": ((1_000_000, 3, 100_000), {"categorical": "g", "alpha": 0.01}),
     "shuffled.parquet": ((1_500_000, 20), {"solver": "sgd", "epochs": 1}),
+    "workspace.parquet": ((3_000_000, 20), {"workspace": ""}),
+    "levels in a workspace.parquet": ((500_000, 5, 300), {"workspace": ""}),
 }
 
 

@@ -127,7 +127,8 @@ class Converter:
             distinct = to_series(column.dictionary)
             codes = pl.Series(column.indices).cast(pl.Int32)
             if codes.null_count():
-                distinct, codes = distinct.clone().extend_constant(None, 1), codes.fill_null(len(distinct))
+                codes = codes.fill_null(len(distinct))
+                distinct = distinct.clone().extend_constant(None, 1)
             levels = Levels.tidy(codes.to_numpy(), distinct)
             is_text = distinct.dtype == pl.String
         else:

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+import numpy as np
 import polars as pl
 
 from lrpipe import limits
@@ -61,12 +62,14 @@ class Evidence:
 def evidence_of(column: pl.Series, reading: Reading) -> Evidence:
     if column.dtype == pl.String:
         return _of_text(column, reading)
-    values = column.fill_nan(None).drop_nulls() if column.dtype.is_float() else column.drop_nulls()
-    if not values.dtype.is_numeric():
-        return Evidence(classes=Counter({TIME if values.dtype in (pl.Date, pl.Datetime) else NUMBER: len(values)}))
-    evidence = Evidence(classes=Counter({NUMBER: len(values)}))
-    evidence.fractions = not (values.cast(pl.Float64) % 1 == 0).all()
+    if not column.dtype.is_numeric():
+        return Evidence(classes=Counter({TIME if column.dtype in (pl.Date, pl.Datetime) else NUMBER: column.count()}))
+    floats = (column if column.dtype.is_float() else column.cast(pl.Float64)).to_numpy()  # NumPy's calls cost less
+    floats = floats[~np.isnan(floats)]
+    evidence = Evidence(classes=Counter({NUMBER: len(floats)}))
+    evidence.fractions = bool((np.isinf(floats) | (floats != np.floor(floats))).any())
     if not evidence.fractions:
+        values = column.drop_nulls().drop_nans()
         evidence.numerals = _distinct(values)
         evidence.level_estimate = _likely_levels(values)
     return evidence
