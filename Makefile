@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 KERNEL_TESTS := tests/kernels tests/linalg $(addprefix tests/fitting/test_,numbers.py inference.py gradient.py)
 FAST_TESTS := tests/linalg tests/options tests/compute tests/data tests/test_estimator.py tests/model/test_prediction.py \
 	$(addprefix tests/kernels/test_,expansion.py update_rules.py sampling.py) \
-	$(addprefix tests/fitting/test_,inference.py levels.py) $(addprefix tests/workspace/test_,plan.py upgrade.py)
+	$(addprefix tests/fitting/test_,inference.py levels.py) $(addprefix tests/workspace/test_,plan.py order.py upgrade.py)
 SERVER_TESTS := tests/end_to_end/test_deployments.py tests/end_to_end/test_cluster.py
 
 .PHONY: install demo test test-fast test-servers test-commands lint test-bounds test-fuzz test-installs test-crashes bench bench-threads constraints
@@ -47,7 +47,7 @@ test-installs: $(VENV)/.dev
 	LRPIPE_PYTHONS="$(or $(PYTHONS),$(PYTHON))" $(BIN)/pytest --quiet --numprocesses 2 tests/end_to_end/test_installs.py
 
 test-fuzz: $(VENV)/.dev
-	LRPIPE_FUZZ=$(or $(SEEDS),1000) $(BIN)/pytest --quiet --numprocesses 2 tests/readers/test_fuzz.py tests/design/test_properties.py
+	LRPIPE_FUZZ=$(or $(SEEDS),1000) $(BIN)/pytest --quiet --numprocesses 2 tests/readers/test_fuzz.py tests/design/test_properties.py tests/workspace/test_sequences.py
 
 test-crashes: $(VENV)/.dev
 	LRPIPE_CRASHES=50 $(BIN)/pytest --quiet --numprocesses 2 tests/end_to_end/test_crashes.py

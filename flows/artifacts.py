@@ -71,6 +71,8 @@ def announce(outcome: Outcome) -> Any:
     message = f"Version {outcome.live} is live."
     if outcome.quarantined:
         message += f" Quarantined: {listed(outcome.quarantined)}."
+    if earlier := [name for name in outcome.waiting if name not in outcome.quarantined]:
+        message += f" Still waiting: {listed(earlier)}."
     return Completed(name=name, message=message, data=outcome.overview() | {"summary": summary})
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from lrpipe.compute import storage
+from lrpipe.compute.permissions import ANYONE
 from lrpipe.errors import require
 
 OPTIONS = {
@@ -28,5 +29,5 @@ def read_flights() -> pl.DataFrame:
 def write_monthly_drops(folder: Path) -> None:
     for (month,), flights in read_flights().partition_by("month", as_dict=True).items():
         if not (path := folder / f"flights-2013-{month:02}.parquet").exists():
-            with storage.replacing(storage.absolute(path)) as file:
+            with storage.replacing(storage.absolute(path), ANYONE) as file:
                 flights.write_parquet(file)

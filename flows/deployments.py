@@ -7,8 +7,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+from uuid import UUID
 
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterDeploymentId
+from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.schedules import CronSchedule
+from prefect.client.schemas.sorting import FlowRunSort
 from prefect.events import DeploymentEventTrigger, emit_event
 from prefect.runner import Runner
 from prefect.settings import get_current_settings
@@ -18,6 +23,7 @@ from tzlocal import get_localzone_name
 from lrpipe.compute import progress
 from lrpipe.errors import InputError, message_of, quoted
 from lrpipe.readers.files import File, find_files
+from lrpipe.readers.settling import unsettled
 from lrpipe.workspace.folder import Workspace
 
 from . import embedded_server
@@ -26,12 +32,13 @@ from .pipeline import retrain
 
 ARRIVED = "lrpipe.files.arrived"
 RESEND_SECONDS = 600
+TRIGGER_SECONDS = 60  # for an event to become a run
 
 
 def _deployment(url: str, kind: str, **when: Any) -> Any:
     return retrain.to_deployment(
         name=f"{workspace_key(url)}-{kind}",
-        parameters={"workspace": url},
+        parameters={"workspace": url, "settle": True},
         entrypoint_type=EntrypointType.MODULE_PATH,
         **when,
     )
@@ -44,28 +51,47 @@ def _schedule(cron: str) -> CronSchedule:
         raise InputError(f"--cron {quoted(cron)} is not a cron expression. Every day at 6 is '0 6 * * *'.") from None
 
 
-def _watch(workspace: Workspace) -> None:
-    """Announce files that the workspace has not seen, once they have stopped changing.
+def _newest_run(deployment: UUID) -> FlowRun | None:
+    ours = FlowRunFilter(deployment_id=FlowRunFilterDeploymentId(any_=[deployment]))
+    with get_client(sync_client=True) as client:
+        runs = client.read_flow_runs(flow_run_filter=ours, sort=FlowRunSort.EXPECTED_START_TIME_DESC, limit=1)
+    return runs[0] if runs else None
 
-    Comparing listings works on every file system and object store. A run takes whatever is pending,
-    so a burst needs one event; if its run fails, the event is sent again later.
+
+def _run_once(workspace: Workspace, deployment: UUID, files: int) -> None:
+    """Send the event that starts a run, and wait until that has ended. It takes whatever has settled by its start."""
+    earlier = _newest_run(deployment)
+    emit_event(ARRIVED, resource(workspace.url), payload={"files": files})
+    deadline = time.monotonic() + TRIGGER_SECONDS
+    while True:
+        time.sleep(1)
+        run = _newest_run(deployment)
+        is_ours = run is not None and (earlier is None or run.id != earlier.id)
+        if (run and run.state and run.state.is_final()) if is_ours else time.monotonic() > deadline:
+            return
+
+
+def _watch(workspace: Workspace, deployment: UUID) -> None:
+    """Start a run for files that the workspace has not seen, once they are whole.
+
+    Comparing listings works on every file system and object store. If a run fails, its files start another later.
     """
-    previous: set[File] = set()
     sent: dict[File, float] = {}
     while True:
         started = time.monotonic()
         try:
             manifest = workspace.read()
-            pending = set(manifest.unseen(find_files(manifest.data, required=False)))
             sent = {file: at for file, at in sent.items() if started - at < RESEND_SECONDS}
-            if settled := (pending & previous) - sent.keys():
-                emit_event(ARRIVED, resource(workspace.url), payload={"files": len(settled)})
+            pending = [file for file in manifest.unseen(find_files(manifest.data, required=False)) if file not in sent]
+            settled = set(pending) - unsettled(pending, {name: seen.size for name, seen in manifest.files.items()})
+            pause = max(0.5, 10 * (time.monotonic() - started))
+            if settled:
                 sent |= dict.fromkeys(settled, started)
-            previous = pending
+                _run_once(workspace, deployment, len(settled))
         except Exception as error:  # the folder may be away for a while; watching must go on
             progress.note(f"Cannot look for new files: {message_of(error)}")
-            time.sleep(10)
-        time.sleep(max(0.5, 10 * (time.monotonic() - started)))
+            pause = 10
+        time.sleep(pause)
 
 
 @contextlib.contextmanager
@@ -100,8 +126,8 @@ def serve(location: str, cron: str | None, watch: bool, port: int | None, say: C
         if watch:
             match: Any = {"prefect.resource.id": resource(workspace.url)["prefect.resource.id"]}
             trigger = DeploymentEventTrigger(expect={ARRIVED}, match=match)
-            runner.add_deployment(_deployment(workspace.url, "arrival", triggers=[trigger]))
-            threading.Thread(target=_watch, args=(workspace,), daemon=True, name="watcher").start()
+            deployment: Any = runner.add_deployment(_deployment(workspace.url, "arrival", triggers=[trigger]))
+            threading.Thread(target=_watch, args=(workspace, deployment), daemon=True, name="watcher").start()
             reasons.insert(0, "when a file arrives")
         say(f"Serving {workspace.shown}: retraining {' and '.join(reasons)}. Stop with Ctrl-C.")
         asyncio.run(runner.start())

@@ -4,7 +4,6 @@ import contextlib
 import os
 import secrets
 import socket
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -15,10 +14,12 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import get_current_settings
 
+from lrpipe.compute.temporary import temporary_folder
 from lrpipe.errors import InputError, LrpipeError
 
 HOST = "127.0.0.1"
 DEFAULT_PORT = 4200
+HISTORY_DAYS = 30  # of flow runs, with their logs and artifacts
 
 
 @contextlib.contextmanager
@@ -31,6 +32,8 @@ def _configured(database: Path, origin: str, password: str, full: bool) -> Itera
         "SERVER_CORS_ALLOWED_ORIGINS": origin,
         "SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{database}",
         "SERVER_DATABASE_TIMEOUT": "60",
+        "SERVER_SERVICES_DB_VACUUM_ENABLED": "events,flow_runs",
+        "SERVER_SERVICES_DB_VACUUM_RETENTION_PERIOD": str(HISTORY_DAYS * 24 * 3600),
         "API_BLOCKS_REGISTER_ON_START": "false",
         "CLIENT_SERVER_VERSION_CHECK_ENABLED": "false",
         "SERVER_UI_ENABLED": str(full),
@@ -129,6 +132,6 @@ def prefect_api() -> Iterator[None]:
                 )
             stack.callback(_drain)
         else:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="lrpipe-", ignore_cleanup_errors=True))
+            folder = stack.enter_context(temporary_folder())
             stack.enter_context(running(Path(folder, "prefect.db"), 0, f"lrpipe:{secrets.token_urlsafe()}", full=False))
         yield

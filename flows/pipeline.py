@@ -17,7 +17,7 @@ from lrpipe.compute import progress
 from lrpipe.errors import is_transient, message_of
 from lrpipe.report.page import render_report
 from lrpipe.workspace import evaluation, ingest, listing, plan, publish, quarantine, training, window
-from lrpipe.workspace.session import open_session
+from lrpipe.workspace.session import Session, open_session
 
 from .artifacts import announce, announce_predictions, notes_logged
 
@@ -43,15 +43,19 @@ def _retried(name: str, function: Callable[P, R]) -> Task[P, R]:
     return step(name, function, retries=2, retry_delay_seconds=RETRY_SECONDS, retry_condition_fn=_is_transient)
 
 
-def update_workspace(
-    location: str, data: list[str] | None, options: dict[str, Any], accept: str | None = None, forget: str | None = None
-) -> publish.Outcome:
+def _take_in(session: Session, planned: plan.Plan) -> plan.Plan:
+    stored = step("Ingest and shuffle", ingest.ingest)(session, planned)
+    return step("Check new drops", quarantine.check_drops)(session, stored)
+
+
+def update_workspace(location: str, data: list[str] | None, options: dict[str, Any], **asked: Any) -> publish.Outcome:
     """Retried as a whole, since a lost race needs a fresh manifest. The drops that were finished are kept."""
-    with open_session(location, data, options, accept, forget) as session:
+    with open_session(location, data, options, **asked) as session:
         files = step("Find new files", listing.list_files)(session)
         planned = step("Plan", plan.plan)(session.before, files, session.request)
-        stored = step("Ingest and shuffle", ingest.ingest)(session, planned)
-        checked = step("Check new drops", quarantine.check_drops)(session, stored)
+        checked = _take_in(session, planned)
+        while checked.arrivals:  # files whose rows a rewritten drop no longer has
+            checked = _take_in(session, checked)
         if session.live and window.is_current(checked, session.settings, session.live.record):
             return publish.commit(session, checked, session.live)
         merged = step("Merge moments", window.merge_window)(session, checked)
@@ -80,13 +84,16 @@ def retrain(
     memory: str | None = None,
     threads: int | None = None,
     scheduler: str | None = None,
+    settle: bool = False,
 ) -> Any:
-    """Check, learn, gate and publish whatever is new or changed. `accept` and `forget` name a drop."""
+    """Check, learn, gate and publish whatever is new or changed.
+
+    `accept` and `forget` name a drop. With `settle`, a file that seems to be still in writing waits for the next run.
+    """
+    update = _retried("Update the workspace", update_workspace)
     options = {"memory": memory, "threads": threads, "scheduler": scheduler}
     with notes_logged():
-        return announce(
-            _retried("Update the workspace", update_workspace)(str(workspace), None, options, accept, forget)
-        )
+        return announce(update(str(workspace), None, options, accept=accept, forget=forget, settle=settle))
 
 
 @flow(name="score", flow_run_name="score {out}", persist_result=False)

@@ -12,13 +12,15 @@ from msgspec.structs import replace
 from lrpipe.arrays import Array
 from lrpipe.compute import progress, storage
 from lrpipe.compute.engine import Engine, Serial, start_engine
+from lrpipe.compute.permissions import mode_for
 from lrpipe.design.design import Design
+from lrpipe.design.encoder import Tally
 from lrpipe.errors import InputError, counted
 from lrpipe.fitting.scores import evaluate_data
 from lrpipe.linalg.block import Block
 from lrpipe.model.fitted import MODEL_FORMAT, MODEL_VERSION, Fitted, decode_stored, encode_stored, format_of
-from lrpipe.model.output import refuse_overwrite, write_bad_rows, write_predictions
-from lrpipe.model.predict import Collected, Predicting, Remarks
+from lrpipe.model.output import refuse_overwrite, urls_of, write_bad_rows, write_predictions
+from lrpipe.model.predict import Predicting, Remarks
 from lrpipe.model.record import Scores
 from lrpipe.model.sql import to_sql
 from lrpipe.online.learner import ONLINE_FORMAT, Learner
@@ -30,7 +32,7 @@ from lrpipe.readers.parts import task_bytes_of
 from lrpipe.readers.types.planner import with_notation
 from lrpipe.report.facts import coefficient_rows, convergence
 from lrpipe.report.terminal import model_summary
-from lrpipe.workspace.folder import Workspace
+from lrpipe.workspace.folder import MODEL, Workspace
 
 if TYPE_CHECKING:
     import dask.array
@@ -51,6 +53,7 @@ class Model:
 
     fitted: Fitted
     seconds: dict[str, float] = field(default_factory=dict)
+    sources: Sequence[str] = ()  # the files that it came from. What it saves is no more readable than they are
 
     @property
     def coefficients(self) -> dict[str, float]:
@@ -114,17 +117,17 @@ class Model:
     def _predictions(self, data: Any, interval: float | None, options: dict[str, Any]) -> pl.DataFrame:
         predicting = Predicting(self.fitted, interval)
 
-        def predict(fitted: Fitted, origins: list[Any], reading: Reading, engine: Engine) -> list[Collected]:
+        def predict(fitted: Fitted, origins: list[Any], reading: Reading, engine: Engine) -> pl.DataFrame:
             parts = Predicting(fitted, interval).parts(origins, reading, (), engine)
-            return engine.map(predicting.collect, parts, task_bytes_of(parts))
+            results = engine.map(predicting.collect, parts, task_bytes_of(parts))
+            self._remark(predicting, Remarks.sum([remarks for _, remarks in results]), origins)
+            return pl.concat([predicting.empty(()), *(frame for frames, _ in results for frame in frames)])
 
-        results = self._on(data, options, predict, distinct=False)
-        self._remark(predicting, Remarks.sum([remarks for _, remarks in results]))
-        return pl.concat([predicting.empty(()), *(frame for frames, _ in results for frame in frames)])
+        return self._on(data, options, predict, distinct=False)
 
-    def _remark(self, predicting: Predicting, remarks: Remarks) -> None:
+    def _remark(self, predicting: Predicting, remarks: Remarks, origins: list[Any]) -> None:
         predicting.remark()
-        write_bad_rows(remarks.tally, storage.absolute(BAD_ROWS_NAME))
+        _write_bad_rows(remarks.tally, origins)
         for line in remarks.lines(self.fitted):
             progress.note(line)
 
@@ -143,10 +146,12 @@ class Model:
         url = storage.absolute(out)
 
         def write(fitted: Fitted, origins: list[Any], reading: Reading, engine: Engine) -> Remarks:
-            return write_predictions(Predicting(fitted, interval), origins, reading, keep, url, engine)
+            predicting = Predicting(fitted, interval)
+            remarks = write_predictions(predicting, origins, reading, keep, url, engine)
+            self._remark(predicting, remarks, origins)
+            return remarks
 
         remarks = self._on(data, options, write, distinct=False)
-        self._remark(Predicting(self.fitted, interval), remarks)
         return {
             "rows": remarks.rows,
             "unseen_level_rows": remarks.tally.unseen,
@@ -159,9 +164,14 @@ class Model:
 
     def evaluate(self, data: Any, **options: Any) -> Scores:
         """Rows, RMSE, MAE and R² on labelled data, after the model's own filter."""
+
+        def score(fitted: Fitted, origins: list[Any], reading: Reading, engine: Engine) -> tuple[Scores, Tally]:
+            scores, tally = evaluate_data(fitted, origins, reading, engine)
+            _write_bad_rows(tally, origins)
+            return scores, tally
+
+        scores, tally = self._on(data, options, score, distinct=True)
         design = self.fitted.design
-        scores, tally = self._on(data, options, evaluate_data, distinct=True)
-        write_bad_rows(tally, storage.absolute(BAD_ROWS_NAME))
         if design.where:
             progress.note(f"The model's own --where applies: {design.where.name}")
         if tally.unseen:
@@ -180,7 +190,17 @@ class Model:
         return to_sql(self.fitted)
 
     def save(self, path: Path) -> None:
-        storage.replace(storage.absolute(path), encode_stored(self.fitted))
+        self._write(path, encode_stored(self.fitted))
+
+    def _write(self, path: Path, content: bytes) -> None:
+        url = storage.absolute(path)
+        storage.replace(url, content, mode_for(url, self.sources))
+
+
+def _write_bad_rows(tally: Tally, origins: list[Any]) -> None:
+    if tally.bad_rows:
+        url = storage.absolute(BAD_ROWS_NAME)
+        write_bad_rows(tally, url, mode_for(url, urls_of(origins)))
 
 
 class _Text(str):
@@ -206,8 +226,8 @@ def fit(data: Any, *, out: Path | None = None, report: Path | None = None, **opt
         for path in filter(None, (out, report)):
             refuse_overwrite(storage.absolute(path), origins)
         result = fit_sources(origins, settings, engine)
-    write_bad_rows(result.dataset.tally, storage.absolute(BAD_ROWS_NAME))
-    model = Model(result.model, result.seconds)
+    _write_bad_rows(result.dataset.tally, origins)
+    model = Model(result.model, result.seconds, urls_of(origins))
     if out:
         model.save(out)
     if report:
@@ -215,7 +235,7 @@ def fit(data: Any, *, out: Path | None = None, report: Path | None = None, **opt
 
         with progress.timed(model.seconds, "report"):
             sample = result.dataset.sample or Block.empty(result.model.design.layout)
-            storage.replace(storage.absolute(report), render_report(result.model, None, sample).encode())
+            model._write(report, render_report(result.model, None, sample).encode())
     for remark in result.model.design.remarks:
         progress.note(remark)
     if result.model.descent and not result.model.descent.converged:
@@ -228,7 +248,8 @@ def load(path: Path) -> Model:
     url = storage.absolute(path)
     workspace = Workspace(path)
     if workspace.exists() or os.path.isdir(url):
-        return Model(workspace.model(workspace.live(workspace.read())))
+        version = workspace.live(workspace.read())
+        return Model(workspace.model(version), sources=[workspace.version_url(version, MODEL)])
     try:
         # A data file given by mistake may be huge, so look at its start first.
         content = storage.read(url) if storage.read(url, 0, 64).lstrip().startswith(b"{") else b"{}"
@@ -239,8 +260,8 @@ def load(path: Path) -> Model:
     if format_of(content) == ONLINE_FORMAT:
         from lrpipe.online.convert import model_of
 
-        return Model(model_of(Learner.decode(content, storage.shown(url))))
-    return Model(decode_stored(content, Fitted, MODEL_FORMAT, MODEL_VERSION, storage.shown(url)))
+        return Model(model_of(Learner.decode(content, storage.shown(url))), sources=[url])
+    return Model(decode_stored(content, Fitted, MODEL_FORMAT, MODEL_VERSION, storage.shown(url)), sources=[url])
 
 
 def stored_rows(workspace: Path, held_out: bool = False) -> "tuple[dask.array.Array, dask.array.Array]":

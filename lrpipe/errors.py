@@ -57,6 +57,10 @@ class AmbiguousInput(InputError):
     """A value can be read in two ways. An option must say which, since skipping such rows would bias the fit."""
 
 
+class DeniedInput(InputError):
+    """A file may not be read. That can change while the file does not."""
+
+
 class StorageError(LrpipeError):
     """An object store or a cluster failed. Trying again may help."""
 

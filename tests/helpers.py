@@ -115,7 +115,7 @@ def command_json(*arguments, **options):
     return _strict_json(command(*arguments, "--json", **options).stdout)
 
 
-def _update(workspace, data, options, accept=None, forget=None):
+def _update(workspace, data, options, **asked):
     """The flows' own pipeline, with plain calls in place of Prefect tasks and without the pictures."""
     from lrpipe_flows import pipeline
 
@@ -125,15 +125,15 @@ def _update(workspace, data, options, accept=None, forget=None):
         if not options.pop("pictures", False)
         else contextlib.nullcontext(),
     ):
-        return pipeline.update_workspace(str(workspace), data, options, accept, forget).overview()
+        return pipeline.update_workspace(str(workspace), data, options, **asked).overview()
 
 
 def run(data="data", workspace="ws", **options):
     return _update(workspace, [str(data)], options)
 
 
-def retrain(workspace="ws", accept=None, forget=None, **options):
-    return _update(workspace, None, options, accept, forget)
+def retrain(workspace="ws", accept=None, forget=None, settle=False, **options):
+    return _update(workspace, None, options, accept=accept, forget=forget, settle=settle)
 
 
 def stored(workspace="ws", held_out=False):

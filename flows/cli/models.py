@@ -1,5 +1,6 @@
 """Commands that make or use one model, without Prefect."""
 
+import os
 import shlex
 import sys
 from typing import Any
@@ -14,6 +15,7 @@ from lrpipe.options.groups import READING, RUN_ONLY
 
 from .options import TRAINING, as_json, config, example, settings_options
 
+STDIN = "/dev/stdin"
 model_argument = click.argument("model")
 data_argument = click.argument("data", nargs=-1, required=True)
 USING = ("memory", "threads", "scheduler", *READING)
@@ -111,7 +113,9 @@ def online(state: str, start: str | None, save_every: float, **options: Any) -> 
     from lrpipe.online.service import learn_stream, opened_state
 
     url = storage.absolute(state)
-    with opened_state(url, lrpipe.load(start).fitted if start else None, options) as learner:
+    trained = lrpipe.load(start) if start else None
+    with opened_state(url, trained.fitted if trained else None, options) as learner:
+        learner.sources = [*(trained.sources if trained else ()), *filter(os.path.isfile, [os.path.realpath(STDIN)])]
         bad = learn_stream(learner, url, sys.stdin.fileno(), sys.stdout.buffer, save_every)
     if bad:
         progress.note(f"Skipped {counted(bad, 'bad line')} in all.")

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from lrpipe.compute import storage
-from lrpipe.errors import counted, printable
+from lrpipe.errors import counted, listed, printable
 from lrpipe.options.parsing import given_options, make_settings
 
 from .options import TRAINING, as_json, config, example, print_json, settings_options
@@ -122,9 +122,10 @@ def verify(workspace: str, as_json: bool) -> None:
 @click.argument("drop")
 @resources
 def accept(workspace: str, drop: str, as_json: bool, **options: Any) -> int:
-    """Let a quarantined or forgotten drop in, and retrain.
+    """Let a waiting or forgotten drop in, and retrain.
 
-    DROP is its path relative to DATA. A drop whose stored rows are damaged is read again.
+    DROP is its path relative to DATA, or a folder or quoted glob of them.
+    A drop whose stored rows are damaged is read again.
     """
     return _retrain(workspace, as_json, accept=drop, **options)
 
@@ -143,15 +144,30 @@ def forget(workspace: str, drop: str, as_json: bool, **options: Any) -> int:
 @_workspace_command("lrpipe rollback ws", "lrpipe rollback ws 3")
 @click.argument("version", type=int, required=False)
 def rollback(workspace: str, version: int | None, as_json: bool) -> None:
-    """Make another version live, until new data arrives.
+    """Make another version live, and set aside the drops that it lacks.
 
     By default, the one before the live version. A held version can be made live this way too.
     """
+    from lrpipe.report.terminal import how_to_settle
     from lrpipe.workspace import admin, folder
 
-    live = admin.rollback(folder.Workspace(workspace), version)
-    _show(as_json, {"version": live}, f"Version {live} is live in {printable(workspace)}, until new data arrives.")
+    done = admin.rollback(folder.Workspace(workspace), version)
+    lines = [f"Version {done['version']} is live in {printable(workspace)}."]
+    if names := done["set_aside"]:
+        lines += [f"Set aside: {listed(names)}.", how_to_settle(workspace, names[0])]
+    _show(as_json, done, "\n".join(lines))
+
+
+@_workspace_command("lrpipe prune ws --keep-versions 3")
+@click.option("--keep-versions", type=click.IntRange(1), default=10, metavar="N", help="Default: 10, and the live one.")
+def prune(workspace: str, keep_versions: int, as_json: bool) -> None:
+    """Delete old versions, and the stored rows of drops outside the window."""
+    from lrpipe.workspace import admin, folder
+
+    done = admin.prune(folder.Workspace(workspace), keep_versions)
+    rows = f"{counted(done['rows'], 'stored row')} of {counted(len(done['drops']), 'drop')}"
+    _show(as_json, done, f"Deleted {counted(len(done['versions']), 'version')}, and {rows}.")
 
 
 FIRST = [demo, run, retrain, serve]
-LATER = [status, verify, accept, forget, rollback]
+LATER = [status, verify, accept, forget, rollback, prune]

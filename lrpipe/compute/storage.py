@@ -1,6 +1,7 @@
 """Files on local disk or at fsspec URLs. Local paths never import fsspec."""
 
 import contextlib
+import functools
 import mmap
 import os
 import re
@@ -26,7 +27,7 @@ class Local:
     path: str
 
     def open(self, mode: str) -> IO[bytes]:
-        return open(self.path, mode)
+        return _created(self.path, _folder_mode(os.path.dirname(self.path))) if mode == "wb" else open(self.path, mode)
 
     def read(self, start: int, stop: int | None) -> bytes:
         with self.open("rb") as file:
@@ -34,7 +35,6 @@ class Local:
             return file.read(-1 if stop is None else stop - start)
 
     def write(self, parts: Sequence[Bytes], to_keep: bool) -> None:
-        os.makedirs(os.path.dirname(self.path), exist_ok=True)
         with self.open("wb") as file:
             file.writelines(parts)
             if to_keep and hasattr(os, "posix_fadvise"):  # starts the write-back, so that `flush` has less to wait for
@@ -42,26 +42,27 @@ class Local:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     @contextlib.contextmanager
-    def replacing(self, large: bool) -> Iterator[IO[bytes]]:
+    def replacing(self, mode: int | None, drafts: str | None) -> Iterator[IO[bytes]]:
         if os.path.isdir(self.path):
             raise InputError(f"{shown(self.path)} is a folder. Name a file to write.")
         if self.exists() and not os.path.isfile(self.path):  # a device or a pipe must stay what it is
             with self.open("wb") as stream:
                 yield stream
             return
-        draft = sibling(self.path, "tmp")
-        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        folder, name = os.path.split(self.path)
+        mode = mode or _folder_mode(folder)
+        os.makedirs(folder, exist_ok=True)
+        if self.exists():
+            mode &= os.stat(self.path).st_mode
+        draft = f"{drafts or folder}/.{name}.{secrets.token_hex(4)}.tmp"
         try:
-            with open(draft, "wb") as file, flushing(draft) if large else contextlib.nullcontext():
+            with _created(draft, mode) as file, flushing(draft) if drafts else contextlib.nullcontext():
                 yield file
             _sync(draft)
             os.replace(draft, self.path)
-            _sync(os.path.dirname(self.path))
+            _sync(folder)
         finally:
             remove(draft)
-
-    def make_private(self) -> None:
-        os.makedirs(self.path, mode=0o700)
 
     def exists(self) -> bool:
         return os.path.exists(self.path)
@@ -90,7 +91,7 @@ class Remote:
         self.fs.pipe_file(self.path, b"".join(parts))
 
     @contextlib.contextmanager
-    def replacing(self, large: bool) -> Iterator[IO[bytes]]:
+    def replacing(self, mode: int | None, drafts: str | None) -> Iterator[IO[bytes]]:
         upload = self.fs.open(self.path, "wb", autocommit=False)
         try:
             with upload:
@@ -101,9 +102,6 @@ class Remote:
                 upload.discard()
             raise
 
-    def make_private(self) -> None:
-        self.fs.pipe_file(f"{self.path}/.folder", b"")
-
     def exists(self) -> bool:
         return bool(self.fs.exists(self.path))
 
@@ -112,6 +110,18 @@ class Remote:
 
     def remove(self) -> None:
         self.fs.rm(self.path, recursive=True)
+
+
+def _created(path: str, mode: int) -> IO[bytes]:
+    return open(path, "wb", opener=functools.partial(os.open, mode=mode & 0o666))
+
+
+def _folder_mode(folder: str) -> int:
+    """If the folder is not there, it is made, with no more permissions than its parent has."""
+    if not os.path.isdir(folder):
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder, _folder_mode(os.path.dirname(folder)))
+    return os.stat(folder).st_mode & 0o777
 
 
 def _at(url: str) -> Local | Remote:
@@ -176,13 +186,8 @@ def view(url: str) -> Bytes:
 
 
 def write(url: str, parts: Sequence[Bytes], to_keep: bool = False) -> None:
-    """Write a file that nothing refers to yet. `flush` makes it durable."""
+    """Write a file that nothing refers to yet. It is no more readable than its folder. `flush` makes it durable."""
     _at(url).write(parts, to_keep)
-
-
-def make_private(url: str) -> None:
-    """Make a folder that only this user can read."""
-    _at(url).make_private()
 
 
 def flush(path: str, deep: bool = True) -> None:
@@ -223,19 +228,19 @@ def _sync(path: str) -> None:
         os.close(descriptor)
 
 
-def sibling(url: str, suffix: str) -> str:
-    """An unused hidden name next to `url`."""
-    folder, name = url.rsplit("/", 1)
-    return f"{folder}/.{name}.{secrets.token_hex(4)}.{suffix}"
+def replacing(
+    url: str, mode: int | None = None, drafts: str | None = None
+) -> contextlib.AbstractContextManager[IO[bytes]]:
+    """A file that takes the place of `url` whole and durably, or not at all.
+
+    It allows no more than the old file did, nor than `mode`, which is by default its folder's.
+    A large one is written in a temporary folder for `drafts`, on the same disk.
+    """
+    return _at(url).replacing(mode, drafts)
 
 
-def replacing(url: str, large: bool = False) -> contextlib.AbstractContextManager[IO[bytes]]:
-    """A file that takes the place of `url` whole and durably, or not at all."""
-    return _at(url).replacing(large)
-
-
-def replace(url: str, content: Bytes) -> None:
-    with replacing(url) as file:
+def replace(url: str, content: Bytes, mode: int | None = None) -> None:
+    with replacing(url, mode) as file:
         file.write(content)
 
 

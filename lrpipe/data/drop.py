@@ -6,15 +6,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from lrpipe.arrays import Array, as_json, from_json, pack, unpack
 from lrpipe.compute import progress, storage
 from lrpipe.data.dataset import Folds
+from lrpipe.data.profile import Period
+from lrpipe.data.reducers import Reducer, S, accumulated
 from lrpipe.data.zarr_arrays import DamagedChunk, ZarrRows
 from lrpipe.design.encoder import Tally
 from lrpipe.errors import InputError, printable
 from lrpipe.kernels.sampling import GROUPS
-from lrpipe.linalg.block import Layout
+from lrpipe.linalg.block import Block, Layout
 from lrpipe.linalg.labels import Labels
 from lrpipe.linalg.moments import Moments
 
@@ -30,6 +33,7 @@ class Contents(msgspec.Struct, frozen=True):
     chunk_rows: int
     dropped: dict[str, int] = {}
     missing: dict[str, int] = {}
+    period: Period | None = None
 
     @property
     def rows(self) -> int:
@@ -118,6 +122,18 @@ class StoredDrop:
         """Of "values" or of "codes"."""
         with self._intact():
             return (self.rows.values if array == "values" else self.rows.codes).read(index)
+
+    def block(self, index: int) -> Block:
+        return Block(self.rows.layout, (self.chunk("values", index),), self.chunk("codes", index), self.labels)
+
+    def sample(self, rows: int) -> Block:
+        """Up to so many rows, evenly from its first chunk."""
+        block = self.block(0)
+        return block.take(np.linspace(0, len(block), min(rows, len(block)), endpoint=False).astype(int))
+
+    def reduce(self, reducer: Reducer[S]) -> S:
+        """A pass on this thread, over a drop that has rows."""
+        return accumulated(reducer, (reducer.of(self.block(i)) for i in range(self.rows.values.chunks)))[0]
 
     def verify(self) -> None:
         import zarr

@@ -2,13 +2,11 @@
 
 import contextlib
 import itertools
-import secrets
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 
-from lrpipe.compute import storage
 from lrpipe.compute.engine import Engine
 from lrpipe.compute.memory import column_limit
+from lrpipe.compute.temporary import temporary_folder
 from lrpipe.data.copying import copy_of
 from lrpipe.data.dataset import Dataset
 from lrpipe.data.drop import StoredDrop
@@ -48,23 +46,13 @@ def gathered(
         if solver == "exact" or source.moments.complete:
             yield source
             return
-    with _temporary_folder(settings.resources.scratch, engine) as folder:
+    with temporary_folder(settings.resources.scratch) as folder:
+        engine.check_visible([folder], "--scratch")
         if settings.solving.stochastic:
             yield _shuffled(design, drops, limit, engine, folder)
         else:
             check_disk(stored_bytes(design.layout, parts), folder)
             yield copy_of(SourceDataset(design, engine, parts, limit), folder)
-
-
-@contextlib.contextmanager
-def _temporary_folder(scratch: str | None, engine: Engine) -> Iterator[str]:
-    folder = f"{storage.absolute(scratch or tempfile.gettempdir())}/lrpipe-{secrets.token_hex(6)}"
-    try:
-        storage.make_private(folder)
-        engine.check_visible([folder], "--scratch")
-        yield folder
-    finally:
-        storage.remove(folder)
 
 
 def _shuffled(design: Design, drops: Drops, limit: int, engine: Engine, folder: str) -> StoredDataset:

@@ -13,10 +13,11 @@ import numpy as np
 
 from lrpipe.arrays import Array
 from lrpipe.data.drop import Contents
-from lrpipe.data.magnitudes import Profile
+from lrpipe.data.profile import Profile
 from lrpipe.data.reducers import Reducer
 from lrpipe.data.zarr_arrays import ZarrRows
 from lrpipe.design.encoder import Tally
+from lrpipe.design.expression import Expr
 from lrpipe.kernels.sampling import GROUPS, deal, permutation, places_by_group
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.labels import Labels
@@ -59,10 +60,12 @@ def _permuted(blocks: list[Block], random: np.random.Generator) -> tuple[Block, 
     return out, np.bincount(folds, minlength=GROUPS)
 
 
-def first_pass(names: list[str], scratch: str, room: int, part: Part) -> tuple[list[Run], Tally, Profile]:
+def first_pass(
+    names: list[str], time: Expr | None, scratch: str, room: int, part: Part
+) -> tuple[list[Run], Tally, Profile]:
     """Runs stay in memory while they fit `room`."""
     tally = Tally()
-    profile = Profile.of(names)
+    profile = Profile.of(names, time)
     random = np.random.default_rng([part.salt, part.first_row])
     runs: list[Run] = []
     for blocks in _in_runs(part.blocks(tally, profile.observe)):

@@ -8,17 +8,21 @@ import operator
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from lrpipe import limits
+from lrpipe.arrays import pack
 from lrpipe.compute import memory, progress, storage
 from lrpipe.compute.engine import Engine, Serial
 from lrpipe.data.drop import Contents, StoredDrop
-from lrpipe.data.magnitudes import Profile
-from lrpipe.data.reducers import ByFold, MomentsOf
+from lrpipe.data.profile import Period, Profile
+from lrpipe.data.reducers import ByFold, MomentsOf, Reducer, Together
 from lrpipe.data.shuffle import RUN_BYTES, Run, draw_piles, first_pass, second_pass
+from lrpipe.data.sketch import SketchOf
 from lrpipe.design.encoder import Tally
+from lrpipe.design.expression import Expr
 from lrpipe.errors import InputError, LrpipeError
 from lrpipe.kernels.sampling import GROUPS
 from lrpipe.linalg.block import Block, Layout
@@ -56,6 +60,8 @@ class Shuffle:
     parts: Sequence[Part]
     limit: int
     profiled: Sequence[str] = ()  # the columns whose magnitudes to keep
+    time: Expr | None = None
+    sketch_url: str = ""  # where to keep a sketch of its rows, if anywhere
     durable: bool = True
 
     @property
@@ -78,32 +84,36 @@ class Shuffle:
     def _store(self, engine: Engine) -> Stored:
         layout = self.layout
         room = engine.room(self.task_bytes) // max(len(self.parts), 1)
-        each = functools.partial(first_pass, list(self.profiled), self.scratch, room)
+        each = functools.partial(first_pass, list(self.profiled), self.time, self.scratch, room)
         passed = engine.map(each, self.parts, self.task_bytes)
         runs = [run for found, _, _ in passed for run in found]
         tally = Tally.sum(each for _, each, _ in passed)
-        contents = self._contents(runs, tally)
+        profiles = [profile for _, _, profile in passed]
+        contents = self._contents(runs, tally, Profile.period(profiles))
         drop = StoredDrop(self.url, self.name, layout, contents, self.durable)
         labels = Labels.union([run.labels for run in runs] or [Block.empty(layout).labels])
-        reducer = ByFold(MomentsOf(self.limit))
+        sketching: list[Reducer[Any]] = [SketchOf(contents.rows)] if self.sketch_url else []
+        reducer = Together([ByFold(MomentsOf(self.limit)), *sketching])
         moments = {}
         if runs:
             salt = self.parts[0].salt
             write = functools.partial(second_pass, drop.rows, runs, labels, salt, reducer)
             piles = draw_piles(runs, contents, salt)
             with storage.flushing(self.url) if self.durable and len(piles) > 1 else contextlib.nullcontext():
-                moments = engine.reduce(write, piles, reducer.merge, self.task_bytes)
-        drop.seal(labels, moments, Profile.magnitudes([profile for _, _, profile in passed]))
+                moments, *sketches = engine.reduce(write, piles, reducer.merge, self.task_bytes)
+            for sketch in sketches:
+                storage.write(self.sketch_url, [pack(sketch.to_arrays())])
+        drop.seal(labels, moments, Profile.magnitudes(profiles))
         return contents, tally
 
-    def _contents(self, runs: Sequence[Run], tally: Tally) -> Contents:
+    def _contents(self, runs: Sequence[Run], tally: Tally, period: Period | None) -> Contents:
         groups = sum((run.groups for run in runs), np.zeros(GROUPS, int))
         if (rows := int(groups.sum())) > limits.FILE_ROWS:
             raise InputError(f"{self.name} has over {limits.FILE_ROWS:,} rows, the limit for one file. Split it.")
         dtype = max((run.dtype for run in runs), default="float32")
         chunks = math.ceil(rows * self.layout.row_bytes(np.dtype(dtype).itemsize) / CHUNK_BYTES)
         chunk_rows = math.ceil(rows / chunks) if rows else 1
-        return Contents(groups.tolist(), dtype, chunk_rows, dict(tally.dropped), dict(tally.missing))
+        return Contents(groups.tolist(), dtype, chunk_rows, dict(tally.dropped), dict(tally.missing), period)
 
 
 def store_drops(jobs: Sequence[Shuffle], folder: str, engine: Engine) -> list[Stored | InputError]:

@@ -72,6 +72,7 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     weights: Variable | None = None
     cluster: Variable | None = None
     split_by: Variable | None = None
+    time: Variable | None = None  # a number that orders rows
     left_out: dict[str, str] = {}  # columns that the defaults passed over, and why
     code_like: tuple[str, ...] = ()  # numeric features that look like codes or identifiers
     remarks: tuple[str, ...] = ()  # what planning noticed about the columns and the options
@@ -94,8 +95,13 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         return [*self.numeric, *(variable for factor in self.factors for variable in factor.variables)]
 
     @property
+    def feature_names(self) -> list[str]:
+        """Of the numeric terms, then the factors."""
+        return [number.name for number in self.numeric] + [factor.name for factor in self.factors]
+
+    @property
     def variables(self) -> list[Variable]:
-        others = (self.where, self.weights, self.cluster, self.split_by)
+        others = (self.where, self.weights, self.cluster, self.split_by, self.time)
         return [self.target, *self.features, *filter(None, others)]
 
     @functools.cached_property
@@ -117,7 +123,7 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         return msgspec.structs.replace(self, **dict.fromkeys(roles))
 
     def for_prediction(self) -> "Design":
-        return self.without("where", "weights", "cluster", "split_by")
+        return self.without("where", "weights", "cluster", "split_by", "time")
 
     @property
     def transformed(self) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from lrpipe.design.comparison import as_time
 from lrpipe.design.contrasts import choose_contrasts
 from lrpipe.design.design import Design, FactorTerm, Variable, columns_of, product
 from lrpipe.design.formula import Formula, Term, has_dot, parse_formula
@@ -26,7 +27,7 @@ def _names_in(text: str) -> list[str]:
 def named_columns(roles: Columns) -> list[str]:
     """Words that the options may mean as columns."""
     texts = [roles.formula or "", roles.where or "", *(text.partition("=")[2] for text in roles.derive)]
-    special = filter(None, [roles.target, roles.weights, roles.cluster, roles.split_by])
+    special = filter(None, [roles.target, roles.weights, roles.cluster, roles.split_by, roles.time])
     return [*special, *roles.features, *roles.categorical, *(name for text in texts for name in _names_in(text))]
 
 
@@ -82,6 +83,7 @@ def plan_design(roles: Columns, columns: Mapping[str, Column], source: str) -> D
         weights=special["weights"],
         cluster=special["cluster"],
         split_by=special["split_by"],
+        time=None if roles.time is None else _time(scope, roles.time),
     )
 
 
@@ -91,6 +93,13 @@ def _role(scope: Scope, roles: Columns, option: str) -> Variable | None:
     if option == "weights":
         return Variable(name, as_number(scope[name]))
     return category(name, scope[name], scope)
+
+
+def _time(scope: Scope, name: str) -> Variable:
+    """Text is read as times, so that a cell that is none is reported with its place."""
+    expr = scope[name]
+    is_written = expr.op == "text" and not scope.facts(expr).digits
+    return Variable(name, as_number(as_time(expr) if is_written else expr))
 
 
 def _formula(roles: Columns, variables: Variables, others: list[str]) -> Formula:

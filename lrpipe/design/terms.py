@@ -1,6 +1,6 @@
 """The terms of a fit: which columns of the moments get a coefficient, in what order, under what name."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,6 +13,7 @@ from lrpipe.design.expression import COLUMN_OPS, CONSTANT_OPS, Expr
 from lrpipe.linalg.moments import Moments
 
 INTERCEPT = "Intercept"
+NONE_KEPT: Mapping[str, str] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +57,8 @@ class Terms:
         return np.repeat([group.computed for group in self.groups], self.sizes)
 
 
-def choose_terms(design: Design, moments: Moments, penalised: bool) -> Terms:
-    """Terms in formula order, and levels in the order that `_ranks` gives."""
+def choose_terms(design: Design, moments: Moments, penalised: bool, kept: Mapping[str, str] = NONE_KEPT) -> Terms:
+    """Terms in formula order, and levels in the order that `_ranks` gives. `kept` are baselines of earlier models."""
     basis = moments.basis
     placed = {-1: Group(INTERCEPT, [INTERCEPT], np.array([0]))} if design.intercept else {}
     for j, number in enumerate(design.numeric):
@@ -71,7 +72,7 @@ def choose_terms(design: Design, moments: Moments, penalised: bool) -> Terms:
     for f, factor in enumerate(design.factors):
         levels = np.arange(basis.starts[f], basis.starts[f + 1])
         seen = moments.tally[levels - basis.dense, 0] > 0
-        placed[factor.position] = _levels(factor, basis.labels.lists[f].filter(seen), levels[seen], penalised)
+        placed[factor.position] = _levels(factor, basis.labels.lists[f].filter(seen), levels[seen], penalised, kept)
     return Terms([placed[position] for position in sorted(placed)])
 
 
@@ -80,9 +81,10 @@ def _is_nonlinear(nodes: Iterable[Expr]) -> bool:
     return any(node.op not in linear for node in nodes)
 
 
-def _ranks(variable: Variable, labels: pl.Series) -> Array:
+def _ranks(variable: Variable, labels: pl.Series, kept: str | None) -> Array:
     """Each label's place: the chosen ones first, then in sorted order, as numbers if all are. Missing is last."""
-    chosen = list(dict.fromkeys([*filter(None, [variable.baseline]), *variable.order]))
+    firsts = [variable.baseline, None if variable.listed else kept]
+    chosen = list(dict.fromkeys([*filter(None, firsts), *variable.order]))
     places = labels.replace_strict(chosen, range(len(chosen)), default=len(chosen)) if chosen else 0
     missing = labels == MISSING
     numeric = labels.cast(pl.Float64, strict=False)
@@ -91,7 +93,7 @@ def _ranks(variable: Variable, labels: pl.Series) -> Array:
     return pl.select(keys.rank("dense") - 1).to_series().to_numpy()
 
 
-def _levels(factor: FactorTerm, labels: pl.Series, columns: Array, penalised: bool) -> Group:
+def _levels(factor: FactorTerm, labels: pl.Series, columns: Array, penalised: bool, kept: Mapping[str, str]) -> Group:
     plain = len(factor.variables) == 1
     split = None if plain else labels.str.split(JOINER)
     parts = (labels if split is None else split.list.get(i) for i in range(len(factor.categories)))
@@ -104,8 +106,8 @@ def _levels(factor: FactorTerm, labels: pl.Series, columns: Array, penalised: bo
             pieces.append(pl.lit(variable.name))
             continue
         part = next(parts)
-        keys.append(_ranks(variable, part))
         reduced = variable.reduced and not penalised
+        keys.append(_ranks(variable, part, kept.get(variable.name) if reduced else None))
         if reduced and len(part):
             keep &= keys[-1] > 0
             baselines[variable.name] = part[int(keys[-1].argmin())]

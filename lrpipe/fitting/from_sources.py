@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from lrpipe.compute import progress
 from lrpipe.compute.engine import Engine
+from lrpipe.compute.temporary import clear_abandoned
 from lrpipe.data.dataset import Dataset
 from lrpipe.data.gathering import Drops, gathered
 from lrpipe.data.source import SourceDataset
@@ -37,6 +38,7 @@ def _open_drops(
 
 def fit_sources(origins: Sequence[Any], settings: Settings, engine: Engine) -> Fit:
     seconds = dict.fromkeys(("ingest", "shuffle", "train"), 0.0)
+    clear_abandoned(settings.resources.scratch)
     unchanged = Unchanged([origin for origin in origins if isinstance(origin, File)])
     with contextlib.ExitStack() as stack:
 

@@ -1,13 +1,14 @@
 """A least-squares problem in term order, read off the moments."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from lrpipe.arrays import Array
 from lrpipe.design.design import Design
-from lrpipe.design.terms import choose_terms
+from lrpipe.design.terms import NONE_KEPT, choose_terms
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.factorisation import ALIASED, ALIASED_IF_COMPUTED
 from lrpipe.linalg.linear import Linear
@@ -25,11 +26,13 @@ class Problem:
     Without one they undo the basis's shifts. `beta` is a vector over terms, `theta` over the basis.
     """
 
-    def __init__(self, design: Design, moments: Moments, penalised: bool) -> None:
+    def __init__(
+        self, design: Design, moments: Moments, penalised: bool, baselines: Mapping[str, str] = NONE_KEPT
+    ) -> None:
         self.design = design
         self.moments = moments
         self.basis = moments.basis
-        self.terms = choose_terms(design, moments, penalised)
+        self.terms = choose_terms(design, moments, penalised, baselines)
         self.columns = self.terms.columns
         basis = self.basis
         self.weight = moments.weight

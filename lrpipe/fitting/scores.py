@@ -132,7 +132,7 @@ def _labelled_parts(design: Design, source: Source, engine: Engine) -> list[Sour
 
 def evaluate_data(model: Fitted, origins: Sequence[Any], reading: Reading, engine: Engine) -> tuple[Scores, Tally]:
     """Scores on the rows that the model's own filter keeps, weighted if the data has its weights."""
-    design = model.design.without("cluster", "split_by")
+    design = model.design.without("cluster", "split_by", "time")
     request = Request.of(design, columns_of([design.target, *design.features]), reading)
     dataset = SourceDataset(
         design, engine, all_parts(origins, request, functools.partial(_labelled_parts, design), engine)

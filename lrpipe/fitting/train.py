@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from lrpipe.compute.memory import memory_for_moments
 from lrpipe.data.dataset import Dataset
 from lrpipe.design.encoder import INCOMPLETE, Tally
+from lrpipe.design.terms import NONE_KEPT
 from lrpipe.errors import InputError, counted, quoted
 from lrpipe.fitting.baselines import baselines_of, review_baselines
 from lrpipe.fitting.diagnostics import review
@@ -25,12 +27,12 @@ from lrpipe.options.conflicts import needing_complete_moments
 from lrpipe.options.groups import RESOURCES, Penalty, Settings
 
 
-def problem_of(dataset: Dataset, penalty: Penalty) -> Problem:
+def problem_of(dataset: Dataset, penalty: Penalty, baselines: Mapping[str, str] = NONE_KEPT) -> Problem:
     """Refuses a data set with too few rows."""
     rows = dataset.moments.rows
     if not rows:
         raise InputError(f"No rows are left to learn from{_losses(dataset.tally)}")
-    problem = Problem(dataset.design, dataset.moments, penalty.applies)
+    problem = Problem(dataset.design, dataset.moments, penalty.applies, baselines)
     if rows < problem.live.sum() and not penalty.applies and not dataset.design.underdetermined:
         raise InputError(
             f"There are {counted(rows, 'row')} to learn from and {len(problem):,} terms{_losses(dataset.tally)} "
@@ -65,11 +67,18 @@ def resolve(
 
 
 def train(
-    dataset: Dataset, settings: Settings, earlier: Linear | None = None, checkpoint: Checkpoint | None = None
+    dataset: Dataset,
+    settings: Settings,
+    earlier: Linear | None = None,
+    checkpoint: Checkpoint | None = None,
+    baselines: Mapping[str, str] = NONE_KEPT,
 ) -> Fitted:
-    """`earlier` is the model that this one follows, from which a gradient solver may start."""
+    """`earlier` is the model that this one follows, from which a gradient solver may start.
+
+    `baselines` are the levels to keep as such, by category.
+    """
     design = dataset.design
-    problem = problem_of(dataset, settings.penalty)
+    problem = problem_of(dataset, settings.penalty, baselines)
     on_baselines = review_baselines(problem, settings, first_fit=earlier is None)
     solver, path = resolve(problem, dataset, settings)
     if solver.name != "exact":

@@ -1,5 +1,6 @@
 """The labels behind category codes, and how codes move from one set of labels to another."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import polars as pl
 from lrpipe import limits
 from lrpipe.arrays import Array
 from lrpipe.errors import InputError
+from lrpipe.kernels.sampling import hash_text
 
 
 def factorise(values: pl.Series) -> tuple[Array, pl.Series]:
@@ -37,6 +39,11 @@ class Labels:
 
     def to_lists(self) -> list[list[str]]:
         return [labels.to_list() for labels in self.lists]
+
+    @functools.cached_property
+    def hashes(self) -> list[Array]:
+        """Of each label's text. Unlike those of Polars, they are the same in every release."""
+        return [np.fromiter(map(hash_text, labels), np.uint64, len(labels)) for labels in self.lists]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Labels, (self.lists,)

@@ -11,6 +11,8 @@ import pyarrow as pa
 
 from lrpipe.compute import progress, storage
 from lrpipe.compute.engine import Engine
+from lrpipe.compute.permissions import mode_for
+from lrpipe.compute.temporary import temporary_folder
 from lrpipe.design.batch import BadRow
 from lrpipe.design.encoder import BAD, Tally
 from lrpipe.errors import InputError, counted
@@ -44,17 +46,21 @@ def _csv(frame: pl.DataFrame, separator: str, header: bool) -> bytes:
     return frame.write_csv(separator=separator, include_header=header, null_value=missing).encode()
 
 
-def write_bad_rows(tally: Tally, url: str) -> None:
+def write_bad_rows(tally: Tally, url: str, mode: int | None = None) -> None:
     rows = tally.bad_rows
     count = tally.dropped[BAD]
     if rows:
-        storage.replace(url, _csv(pl.DataFrame(rows, schema=BadRow._fields, orient="row"), ",", True))
+        storage.replace(url, _csv(pl.DataFrame(rows, schema=BadRow._fields, orient="row"), ",", True), mode)
         which = "See" if count == len(rows) else f"The first {len(rows):,} are in"
         progress.note(f"Skipped {counted(count, 'bad row')}. {which} {storage.shown(url)}.")
 
 
+def urls_of(origins: Iterable[Any]) -> list[str]:
+    return [each.url for each in origins if isinstance(each, File)]
+
+
 def refuse_overwrite(url: str, inputs: Iterable[Any]) -> None:
-    if any(storage.same(url, each.url) for each in inputs if isinstance(each, File)):
+    if any(storage.same(url, each) for each in urls_of(inputs)):
         raise InputError(f"{storage.shown(url)} is one of the inputs. Choose another name for the output.")
 
 
@@ -158,16 +164,16 @@ def write_predictions(
         raise InputError(f"--out {storage.shown(url)} must end in .csv, .tsv or .parquet.")
     refuse_overwrite(url, origins)
     parts = predicting.parts(origins, reading, keep, engine)
-    folder = storage.sibling(url, "parts")
-    jobs = [(f"{folder}/{i}", part) for i, part in enumerate(parts)]
     empty = predicting.empty(keep)
-    try:
-        storage.write(f"{folder}/probe", [b"."])
-        engine.check_visible([f"{folder}/probe"], "--out")
+    mode = mode_for(url, [url, *urls_of(origins)])
+    write = functools.partial(_write_share, predicting, kind)
+    with temporary_folder(url.rpartition("/")[0] or "/", mode) as folder:
+        engine.check_visible([folder], "--out")
+        jobs = [(f"{folder}/{i}", part) for i, part in enumerate(parts)]
         with (
             progress.activity("Predicting", sum(part.rows for part in parts)),
-            engine.streaming(functools.partial(_write_share, predicting, kind), jobs, task_bytes_of(parts)) as made,
-            storage.replacing(url, large=True) as out,
+            engine.streaming(write, jobs, task_bytes_of(parts)) as made,
+            storage.replacing(url, mode, drafts=folder) as out,
         ):
             shares, for_types, for_remarks = itertools.tee(made, 3)
             if kind in _SEPARATORS:
@@ -177,5 +183,3 @@ def write_predictions(
             else:  # the types of kept columns are known only once all shares are made
                 _join_parquet(out, shares, _common_types(for_types, empty) if keep else empty)
             return Remarks.sum([share.remarks for share in for_remarks])
-    finally:
-        storage.remove(folder)

@@ -66,9 +66,6 @@ class Remarks:
             yield f"Predictions are on the scale of {model.design.target.name}."
 
 
-Collected = tuple[list[pl.DataFrame], Remarks]
-
-
 @dataclass(frozen=True, eq=False)
 class Predicting:
     """A model at work, with or without prediction intervals."""
@@ -181,6 +178,6 @@ class Predicting:
     def empty(self, keep: Sequence[str]) -> pl.DataFrame:
         return pl.DataFrame(schema=dict.fromkeys(keep, pl.String) | dict.fromkeys(self._outputs, pl.Float64))
 
-    def collect(self, part: SourcePart) -> Collected:
+    def collect(self, part: SourcePart) -> tuple[list[pl.DataFrame], Remarks]:
         remarks = Remarks()
         return list(self.frames(part, remarks)), remarks

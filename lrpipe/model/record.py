@@ -59,3 +59,5 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     moved: list[Move]
     gate: tuple[float, float] | None  # RMSE of the live and of this model on their common held-out rows
     held: bool
+    shrunk: int | None = None  # the live model's rows, if this one is held for having far fewer
+    accepted: list[str] | None = None  # the contents of all drops then, those outside the window too

@@ -20,7 +20,7 @@ TRUST_ROWS = 200  # a trained model counts as this many rows against what the st
 def learner_from(model: Fitted, half_life: float | None) -> Learner:
     """Starts with the coefficients of `model`. Only a slope for a level that it never saw starts at 0."""
     learner = Learner(model.settings.changed(target=model.design.target.name, half_life=half_life))
-    learner.design = msgspec.structs.replace(model.design.without("weights", "cluster", "split_by"), missing="impute")
+    learner.design = msgspec.structs.replace(model.design.for_prediction(), where=model.design.where, missing="impute")
     learner.notation = model.design.notation
     core = learner.core
     trained = model.predictor

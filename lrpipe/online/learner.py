@@ -8,6 +8,7 @@ import numpy as np
 from lrpipe import limits
 from lrpipe.arrays import Array
 from lrpipe.compute import storage
+from lrpipe.compute.permissions import mode_for
 from lrpipe.design.batch import Kind
 from lrpipe.design.design import Design
 from lrpipe.design.notation import Notation
@@ -40,6 +41,7 @@ class Learner:
         self.kinds: dict[str, Kind | None] = {}  # of the stream's columns; None for one that is left out
         self.design: Design | None = None  # if a trained model's expressions make the features
         self.notation = Notation()
+        self.sources: list[str] = []  # files that it has learned from. It is saved no more readable than they are
         self.slots: dict[Key, int] = {}
         self.core_cells = np.zeros(rls.CORE.itemsize // 8)
         self.term_cells = np.zeros(16 * rls.TERM.itemsize // 8)
@@ -92,7 +94,7 @@ class Learner:
             core=self.core_cells.astype("<f8").tobytes(),
             terms=terms.view(float).astype("<f8").tobytes(),
         )
-        storage.replace(url, msgspec.json.encode(stored))
+        storage.replace(url, msgspec.json.encode(stored), mode_for(url, self.sources))
 
     @classmethod
     def decode(cls, content: bytes, place: str) -> "Learner":

@@ -47,6 +47,7 @@ class OnlineRegressor:
     def __init__(self, half_life: float | None = None, start: HasFitted | None = None) -> None:
         settings = make_settings({"half_life": half_life})
         self._use(learner_from(start.fitted, settings.retraining.half_life) if start else Learner(settings))
+        self._learner.sources = list(getattr(start, "sources", ()))
 
     def _use(self, learner: Learner) -> None:
         self._learner = learner
@@ -120,6 +121,7 @@ class OnlineRegressor:
     def load(cls, path: str | os.PathLike[str]) -> "OnlineRegressor":
         regressor = cls()
         regressor._use(Learner.decode(storage.read(storage.absolute(path)), os.fspath(path)))
+        regressor._learner.sources = [storage.absolute(path)]
         return regressor
 
     def __getstate__(self) -> Learner:

@@ -50,6 +50,7 @@ class Columns(msgspec.Struct, frozen=True, kw_only=True):
     )
     intercept: Annotated[bool, _help("", "Fit through the origin.")] = True
     cluster: Annotated[str | None, _help("COL", "Standard errors clustered on this column.")] = None
+    time: Annotated[str | None, _help("COL", "The column that orders drops. Default: their names.")] = None
     split_by: Annotated[str | None, _help("COL", "Rows that share this column stay on one side.")] = None
 
 
@@ -97,7 +98,7 @@ class Retraining(msgspec.Struct, frozen=True, kw_only=True):
     """What a workspace learns from, and what it publishes."""
 
     max_rows: Annotated[Count | Literal["auto"] | None, _help("N|auto", "Train on a random N rows.")] = None
-    window: Annotated[Count | None, _help("N", "Learn from the last N drops in name order.")] = None
+    window: Annotated[Count | None, _help("N", "Learn from the newest N drops.")] = None
     half_life: Annotated[Positive | None, _help("N", "Halve a drop's weight every N drops.")] = None
     gate: Annotated[NonNegative, _help("F", "Hold a model whose RMSE is this share worse.")] = 0.25
 
@@ -145,7 +146,7 @@ HINTS = {name: hint for kind in GROUPS.values() for name, hint in get_type_hints
 DEFAULTS = Settings()
 READING: Names = Reading.__struct_fields__
 RESOURCES: Names = Resources.__struct_fields__
-RUN_ONLY = ("test_size", "split_by", *Retraining.__struct_fields__)
+RUN_ONLY = ("test_size", "split_by", "time", *Retraining.__struct_fields__)
 # Options that decide what a drop's stored rows hold. Changing one means reading the files again.
 SHAPES_ROWS = (*READING, *Columns.__struct_fields__, *Splitting.__struct_fields__)
 SHAPES_MODEL = tuple(name for name in GROUP_OF if name not in (*RESOURCES, "gate"))

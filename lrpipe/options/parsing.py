@@ -90,7 +90,7 @@ def _tidy(name: str, value: Any) -> Any:
         return [value]
     if name in _NUMBERS_OR_AUTO and isinstance(value, str) and value != "auto":
         return _NUMBERS_OR_AUTO[name](value)
-    if name in ("target", "weights", "cluster", "split_by") and isinstance(value, int):
+    if name in ("target", "weights", "cluster", "split_by", "time") and isinstance(value, int):
         return str(value)
     if name == "delimiter" and value in ("tab", "\\t"):
         return "\t"

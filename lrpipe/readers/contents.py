@@ -1,7 +1,6 @@
 """Files known by their bytes."""
 
 import contextlib
-import os
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
@@ -12,6 +11,7 @@ from lrpipe.compute.engine import Engine, read_ahead
 from lrpipe.errors import InputError, counted, listed
 from lrpipe.readers.files import File
 
+UNREADABLE = "unreadable"  # in place of a hash
 SEGMENT_BYTES = 256 << 20
 READ_BYTES = 1 << 20
 GLANCE_BYTES = 1 << 14
@@ -28,7 +28,7 @@ def _hash_segment(segment: tuple[File, int]) -> str:
             for _ in range(0, min(SEGMENT_BYTES, file.size - start), step):
                 hasher.update(stream.read(step))
     except (FileNotFoundError, PermissionError):
-        return f"unreadable {file.name}"
+        return UNREADABLE
     return hasher.hexdigest()
 
 
@@ -63,19 +63,12 @@ def without_copies(files: Sequence[File], engine: Engine) -> list[File]:
     copies = {}
     for file, hashes in segment_hashes(alike, engine).items():
         original = originals.setdefault((*hashes, *file.keys.items()), file)
-        if original is not file:
+        if original is not file and UNREADABLE not in hashes:
             copies[file] = original
     if copies:
         pairs = (f"{copy.name} (as {original.name})" for copy, original in copies.items())
         progress.note(f"Skipped {counted(len(copies), 'file')} with the same content as another: {listed(pairs)}.")
     return [file for file in files if file not in copies]
-
-
-def _change_time(file: File) -> int | None:
-    """Of a local file. Unlike the modification time, no writer can set it back."""
-    with contextlib.suppress(OSError):
-        return None if storage.is_remote(file.url) else os.stat(file.url).st_ctime_ns
-    return None
 
 
 class Unchanged(contextlib.AbstractContextManager[None]):
@@ -85,16 +78,16 @@ class Unchanged(contextlib.AbstractContextManager[None]):
     """
 
     def __init__(self, files: Sequence[File]) -> None:
-        self._change_times = {file: _change_time(file) for file in files}
+        self._files = files
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, KeyboardInterrupt | SystemExit):
             return
-        files = list(self._change_times)
+        files = self._files
         is_remote = any(storage.is_remote(file.url) for file in files)
         verdicts = read_ahead(File.unchanged, files, REMOTE_CHECKS) if is_remote else map(File.unchanged, files)
         for file, unchanged in zip(files, verdicts):
-            if not unchanged or _change_time(file) != self._change_times[file]:
+            if not unchanged:
                 raise InputError(
                     f"{file.shown} changed while it was being read. Fit again once nothing is writing to it."
                 ) from None

@@ -5,7 +5,7 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NoReturn
@@ -38,7 +38,7 @@ class File:
     url: str
     name: str  # relative to DATA
     size: int
-    stamp: str  # changes when the content does: modification time, or ETag
+    stamp: str  # changes when the content does: times of change, or ETag
 
     @property
     def shown(self) -> str:
@@ -79,16 +79,37 @@ def find_files(data: Sequence[str], required: bool = True, announce: bool = Fals
         found |= files
     if len(found) > 1:
         _refuse_table_formats(roots)
-    shared = posixpath.dirname(os.path.commonprefix([f"{root}/" for root in roots]))
-    # Hive keys are columns even when a shell has expanded DATA to the files of one partition.
-    while "=" in posixpath.basename(shared):
-        shared = posixpath.dirname(shared)
+    shared = _shared_folder(roots)
     if announce:
         _announce(
             *([url.removeprefix(shared).lstrip("/") for url in urls] for urls in (passed_over - found.keys(), repeated))
         )
     files_found = [File(url, url.removeprefix(shared).lstrip("/"), *facts) for url, facts in found.items()]
     return sorted(files_found, key=lambda file: (name_order(file.name), file.name))
+
+
+def _shared_folder(roots: Sequence[str]) -> str:
+    shared = posixpath.dirname(os.path.commonprefix([f"{root}/" for root in roots]))
+    # Hive keys are columns even when a shell has expanded DATA to the files of one partition.
+    while "=" in posixpath.basename(shared):
+        shared = posixpath.dirname(shared)
+    return shared
+
+
+def _above_pattern(entry: str) -> str:
+    return posixpath.dirname(re.split(r"[*?\[]", entry)[0])
+
+
+def root_of(data: Sequence[str], names: Iterable[str]) -> str:
+    """The folder that these names of DATA's files are relative to. The files need not be there any more."""
+    files = {posixpath.basename(name) for name in names}
+
+    def root(entry: str) -> str:
+        if posixpath.basename(entry) in files:
+            return posixpath.dirname(entry)
+        return _above_pattern(entry) if glob.has_magic(entry) else entry
+
+    return _shared_folder([root(entry) for entry in data])
 
 
 def _announce(passed_over: list[str], repeated: list[str]) -> None:
@@ -106,7 +127,7 @@ def _expand(entry: str) -> tuple[str, dict[str, tuple[int, str]], set[str]]:
     pattern = glob.has_magic(entry) and not storage.exists(entry)
     if not pattern and _is_file(entry):
         return posixpath.dirname(entry), {entry: _describe(entry)}, set()
-    root = posixpath.dirname(re.split(r"[*?\[]", entry)[0]) if pattern else entry
+    root = _above_pattern(entry) if pattern else entry
     listing = dict(_list_remote(entry, pattern) if storage.is_remote(entry) else _list_local(entry, pattern))
     for url in listing:
         if mark := _TABLE_LOG.search(url):
@@ -196,7 +217,7 @@ def _describe(url: str) -> tuple[int, str]:
         fs, path = storage.filesystem(url)
         return _facts(fs.info(path))
     status = os.stat(url)
-    return status.st_size, str(status.st_mtime_ns)
+    return status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}"  # no writer can set the second back
 
 
 def _facts(info: dict[str, Any]) -> tuple[int, str]:

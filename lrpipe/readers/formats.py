@@ -6,7 +6,7 @@ from dataclasses import replace
 import msgspec
 
 from lrpipe.compute import storage
-from lrpipe.errors import InputError, listed, quoted
+from lrpipe.errors import DeniedInput, InputError, listed, quoted
 from lrpipe.readers.arrow import IpcTable
 from lrpipe.readers.files import File
 from lrpipe.readers.parquet import ParquetTable
@@ -36,7 +36,7 @@ def open_table(file: File, request: Request) -> Table:
     try:
         magic = storage.read(file.url, 0, 16) if file.size else b""
     except PermissionError:
-        raise InputError(f"{file.shown} cannot be read: permission denied.") from None
+        raise DeniedInput(f"{file.shown} cannot be read: permission denied. It is tried again at each run.") from None
     if magic.startswith(b"PAR1"):
         return ParquetTable(file)
     if magic.startswith((b"ARROW1", b"\xff\xff\xff\xff")):

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import math
-import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ import pyarrow as pa
 
 from lrpipe.compute import memory, storage
 from lrpipe.compute.engine import Engine, read_ahead
+from lrpipe.compute.temporary import temporary_folder
 from lrpipe.linalg.block import block_rows
 from lrpipe.readers.arrow import Columnar, arrow_file, as_raw, readable
 from lrpipe.readers.files import File
@@ -98,7 +98,7 @@ def _side_by_side(batches: list[Any]) -> Any:
 
 def _by_sets(decoders: Iterator[Iterator[Any]]) -> Iterator[Any]:
     """Batches of more columns than can be decoded at once. Each set of them goes through a temporary file."""
-    with tempfile.TemporaryDirectory(prefix="lrpipe-") as folder, contextlib.ExitStack() as stack:
+    with temporary_folder() as folder, contextlib.ExitStack() as stack:
         streams = []
         for i, batches in enumerate(decoders):
             if (first := next(batches, None)) is None:

@@ -215,6 +215,8 @@ def changes(record: Record) -> Iterator[str]:
     if record.moved:
         moves = (f"{move.term} {number(move.before)} → {number(move.after)}" for move in record.moved[:2])
         yield f"Moved most: {listed(moves)}."
-    if record.held and record.gate:
+    if record.shrunk:
+        yield f"Held: it has learned from far fewer rows than the live model's {record.shrunk:,}."
+    elif record.held and record.gate:
         live, new = map(number, record.gate)
         yield f"Held: on the drops that both have learned its RMSE is {new}, against the live model's {live}."

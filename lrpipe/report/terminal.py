@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lrpipe.compute import storage
-from lrpipe.errors import counted, printable
+from lrpipe.errors import counted, listed, printable
 from lrpipe.model.fitted import Fitted
 from lrpipe.report import facts
 
@@ -52,26 +52,51 @@ def model_summary(model: Fitted, before: Sequence[str] = (), after: Sequence[str
     return "\n".join([*top, "", *rows, "", *bottom])
 
 
+def _word(text: str) -> str:
+    return shlex.quote(printable(text))
+
+
+def how_to_settle(workspace: str, drop: str) -> str:
+    place = _word(storage.shown(workspace))
+    drop = _word(f"./{drop}" if drop.startswith("-") else drop)
+    return f"  If it is right: lrpipe accept {place} {drop}\n  If not, fix the file, or: lrpipe forget {place} {drop}"
+
+
+def _how_to_release(workspace: str, held: int, live: int) -> str:
+    place = _word(storage.shown(workspace))
+    return f"Version {held} is held, and version {live} stays live. To use it anyway: lrpipe rollback {place} {held}"
+
+
+def _waiting(outcome: "Outcome", most: int = 3) -> list[str]:
+    """The newly quarantined drops first. Commands are not wrapped, so that they can be copied."""
+    lines = []
+    names = sorted(outcome.waiting, key=lambda name: name not in outcome.quarantined)
+    for name in names[:most]:
+        lines += _wrapped(
+            [f"{'Quarantined' if name in outcome.quarantined else 'Waiting:'} {name}: {outcome.waiting[name]}"]
+        )
+        lines.append(how_to_settle(outcome.workspace, name))
+    if names[most:]:
+        lines.append(f"And {len(names) - most:,} more: see lrpipe status {_word(storage.shown(outcome.workspace))}")
+    if outcome.held:
+        lines.append(_how_to_release(outcome.workspace, outcome.held, outcome.live))
+    return lines
+
+
 def outcome_summary(outcome: "Outcome") -> str:
     record = outcome.record
-    place = shlex.quote(printable(storage.shown(outcome.workspace)))
-    quarantined = [f"Quarantined {name}: {reason}" for name, reason in list(outcome.quarantined.items())[:3]]
-    if len(outcome.quarantined) > 3:
-        quarantined.append(f"And {len(outcome.quarantined) - 3:,} more: see lrpipe status {place}")
-    if outcome.status == "held":
-        command = f"lrpipe rollback {place} {record.version}"
-        step = f"Next: version {outcome.live} stays live. To use this one anyway: {command}"
-    elif outcome.quarantined:
-        name = shlex.quote(printable(next(iter(outcome.quarantined))))
-        step = f"Next: fix the file and retrain, or if it is right: lrpipe accept {place} {name}"
-    else:
-        step = f"Next: lrpipe predict {place} NEW.csv --out predictions.csv"
-    ending = [step, f"Report: {printable(storage.shown(outcome.report))}"]
+    outside = (
+        [f"Stored but not learned, since --window holds newer drops: {listed(outcome.outside)}."]
+        if outcome.outside
+        else []
+    )
+    step = f"Next: lrpipe predict {_word(storage.shown(outcome.workspace))} NEW.csv --out predictions.csv"
+    ending = [*(_waiting(outcome) or [step]), f"Report: {printable(storage.shown(outcome.report))}"]
     if outcome.status == "unchanged":
-        return "\n".join([*_wrapped([f"Nothing new to learn. Version {outcome.live} is live.", *quarantined]), *ending])
+        return "\n".join([*_wrapped([f"Nothing new to learn. Version {outcome.live} is live.", *outside]), *ending])
     opening = [
         f"Version {record.version} is {'held' if record.held else 'live'}. {' '.join(facts.changes(record))}",
-        *quarantined,
+        *outside,
         " ".join([facts.quality(outcome.model, record), *facts.cross_validation(record)]),
         facts.more_data(record.curve),
         "",
@@ -80,22 +105,29 @@ def outcome_summary(outcome: "Outcome") -> str:
 
 
 def status_summary(status: dict[str, Any], most: int = 15) -> str:
-    """The latest drops and versions, and every drop that is not accepted."""
+    """The latest drops and versions, and every drop that waits."""
     drops = status["drops"]
     versions = status["versions"]
-    shown = [drop for i, drop in enumerate(drops) if drop["state"] != "accepted" or i >= len(drops) - most]
+    shown = [
+        drop for i, drop in enumerate(drops) if drop["state"] in ("quarantined", "set aside") or i >= len(drops) - most
+    ]
     data = ", ".join(map(storage.shown, status["data"]))
     lines = [printable(f"{storage.shown(status['workspace'])} learns from {data}"), ""]
     cells = [[d["name"], d["state"], f"{d['rows'] or 0:,}", facts.number(d["arrival_rmse"])] for d in shown]
     lines += table([["Drop", "State", "Rows", "RMSE on arrival"], *cells], 2)
     if hidden := len(drops) - len(shown):
-        lines.append(f"… and {counted(hidden, 'earlier drop')}; --json lists all")
-    lines += _wrapped(f"{drop['name']}: {drop['reason']}" for drop in shown if drop["reason"])
+        lines.append(f"… and {counted(hidden, 'other drop')}; --json lists all")
+    for drop in (drop for drop in shown if drop["reason"]):
+        lines += _wrapped([f"{drop['name']}: {drop['reason']}"])
+        if drop["state"] in ("quarantined", "set aside"):
+            lines.append(how_to_settle(status["workspace"], drop["name"]))
     recent = [v for i, v in enumerate(versions) if v["state"] == "live" or i >= len(versions) - most]
     cells = [
         [str(v["version"]), v["state"], v["created"], f"{v['rows']:,}", facts.number(v["test_rmse"])] for v in recent
     ]
     lines += ["", *table([["Version", "State", "Created", "Rows", "Held-out RMSE"], *cells], 3)]
+    if status["held_version"]:
+        lines.append(_how_to_release(status["workspace"], status["held_version"], status["live_version"]))
     if status["report"]:
         lines.append(f"Report: {printable(storage.shown(status['report']))}")
     return "\n".join(lines)

@@ -1,5 +1,6 @@
-"""Looking at a workspace, checking it, and choosing its live version. None of this trains."""
+"""Looking at a workspace, checking it, choosing its live version, and pruning it. None of this trains."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,28 +9,40 @@ from msgspec.structs import replace
 
 from lrpipe.compute import progress
 from lrpipe.errors import InputError, listed, message_of
+from lrpipe.model.record import Record
 from lrpipe.readers.files import name_order
 from lrpipe.workspace.folder import REPORT, Workspace
+from lrpipe.workspace.history import as_of, pruned
+from lrpipe.workspace.manifest import SUPERSEDED, Manifest
+from lrpipe.workspace.window import inputs_of
 
 
 def status(workspace: Workspace) -> dict[str, Any]:
     manifest = workspace.read()
     live = manifest.version(manifest.live)
+    learned = set()
+    with contextlib.suppress(InputError):  # `verify` reports a damaged version
+        learned = {drop.content for drop in workspace.record(live).drops} if live else set()
+    shown = learned | {seen.content for seen in manifest.files.values()}
+    # A replaced drop whose file has gone is kept only for a rollback.
+    drops = [d for d in manifest.drops if d.state not in SUPERSEDED or d.kept or d.content in shown]
     return {
         "workspace": workspace.url,
         "data": manifest.data,
         "settings": manifest.options,
         "live_version": manifest.live,
+        "held_version": manifest.held and manifest.held.number,
         "report": live and workspace.version_url(live, REPORT),
         "drops": [
             {
                 "name": drop.name,
                 "state": drop.state,
+                "live": drop.content in learned,
                 "rows": drop.stored and drop.stored.rows,
                 "arrival_rmse": drop.arrival_rmse,
                 "reason": drop.reason or None,
             }
-            for drop in sorted(manifest.drops, key=lambda drop: name_order(drop.name))
+            for drop in sorted(drops, key=lambda drop: name_order(drop.name))
         ],
         "versions": [
             {
@@ -52,7 +65,7 @@ def verify(workspace: Workspace) -> dict[str, int]:
         drops = [workspace.stored(manifest, drop) for drop in manifest.drops if drop.stored]
         checks: list[Callable[[], object]] = [drop.verify for drop in drops]
         checks += [partial(workspace.version_file, v, name) for v in manifest.versions for name in v.checksums]
-        rows = sum(drop.rows for drop in manifest.drops)
+        rows = sum(drop.rows for drop in manifest.drops if drop.state not in SUPERSEDED)
         with progress.activity("Verifying", rows):
             for check in checks:
                 try:
@@ -61,22 +74,65 @@ def verify(workspace: Workspace) -> dict[str, int]:
                     problems.append(message_of(error))
     if problems:
         raise InputError("\n".join(problems))
-    return {"drops": len(drops), "rows": rows, "versions": len(manifest.versions)}
+    return {
+        "drops": sum(bool(drop.stored) and drop.state not in SUPERSEDED for drop in manifest.drops),
+        "rows": rows,
+        "versions": len(manifest.versions),
+    }
 
 
-def rollback(workspace: Workspace, number: int | None) -> int:
-    """Make a version live: by default the last one before the live one that was not held."""
+def rollback(workspace: Workspace, number: int | None) -> dict[str, Any]:
+    """Make a version live, with its drops: by default the last one before the live one that was not held."""
     with workspace.writing():
-        manifest = workspace.read()
-        live = workspace.live(manifest).number
+        before = workspace.read()
+        live = workspace.live(before).number
         if number is None:
-            number = max((v.number for v in manifest.versions if v.number < live and not v.held), default=None)
+            number = max((v.number for v in before.versions if v.number < live and not v.held), default=None)
             if number is None:
                 raise InputError(f"Version {live} is the earliest, so there is nothing to roll back to.")
-        if (version := manifest.version(number)) is None:
-            raise InputError(f"There is no version {number}. {workspace.shown} has 1 to {len(manifest.versions)}.")
-        drops = workspace.published(version).record.drops  # which refuses a damaged version
-        if names := [drop.name for drop in drops if drop.content in manifest.forgotten]:
-            progress.note(f"Version {number} has learned from {listed(names)}, which you have since had forgotten.")
-        workspace.commit(replace(manifest, live=number))
-    return number
+        if (version := before.version(number)) is None:
+            numbers = listed(str(each.number) for each in reversed(before.versions))
+            raise InputError(f"There is no version {number}. {workspace.shown} has {numbers}.")
+        record = workspace.published(version).record  # which refuses a damaged version
+        manifest = as_of(before, number, _accepted_then(workspace, before, record))
+        _note_losses(manifest, record)
+        workspace.commit(replace(manifest, settled=inputs_of(manifest, manifest.settings)))
+    return {"version": number, "set_aside": [drop.name for drop in manifest.drops if drop.state == "set aside"]}
+
+
+def _accepted_then(workspace: Workspace, manifest: Manifest, record: Record) -> set[str]:
+    """A record of format version 1 names only its window, so drops that were older still are taken to belong."""
+    if record.accepted is not None:
+        return set(record.accepted)
+    later = [workspace.record(version) for version in manifest.versions if version.number > record.version]
+    undone = {drop.content for each in later for drop in each.drops}
+    older = {drop.content for drop in manifest.learned if not drop.since} - undone
+    return older | {drop.content for drop in record.drops}
+
+
+def _note_losses(manifest: Manifest, record: Record) -> None:
+    if names := [drop.name for drop in record.drops if drop.content in manifest.forgotten]:
+        progress.note(f"Version {record.version} has learned from {listed(names)}, which you have since had forgotten.")
+    at_hand = {drop.content for drop in manifest.accepted} | {seen.content for seen in manifest.files.values()}
+    at_hand |= manifest.forgotten
+    if names := [drop.name for drop in record.drops if drop.content not in at_hand]:
+        progress.note(
+            f"The rows of {listed(names)} are no longer stored as they were then, so later versions lack them."
+        )
+
+
+def prune(workspace: Workspace, versions: int) -> dict[str, Any]:
+    """Delete all but so many versions and the live one, and the stored rows that no new version would learn."""
+    with workspace.writing():
+        before = workspace.read()
+        live = workspace.record(workspace.live(before))
+        manifest = pruned(before, versions, [drop.content for drop in live.drops])
+        stored = {drop.content for drop in manifest.drops if drop.stored}
+        emptied = [drop for drop in before.drops if drop.stored and drop.content not in stored]
+        for drop in emptied:
+            workspace.sketch(before, drop)  # a drop of format version 1 has none yet
+        if manifest != before:
+            workspace.commit(manifest)
+        workspace.sweep(manifest, before=before)
+    deleted = [version.number for version in before.versions if not manifest.version(version.number)]
+    return {"versions": deleted, "drops": [drop.name for drop in emptied], "rows": sum(drop.rows for drop in emptied)}

@@ -14,13 +14,15 @@ from lrpipe.fitting.validation import validate
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import CrossValidation, DropPoint, Move, Record
 from lrpipe.options.groups import SHAPES_MODEL, flag
+from lrpipe.workspace.disputes import LEAST_ROWS, has_lasted
+from lrpipe.workspace.judge import WITNESSES
 from lrpipe.workspace.plan import changed_options
-from lrpipe.workspace.quarantine import LEAST_ROWS
 from lrpipe.workspace.session import Session
 from lrpipe.workspace.training import Trained
 from lrpipe.workspace.window import Window
 
 MOVES_KEPT = 20
+SHRUNK = 0.1  # a version with under this share of the live one's rows is held
 
 
 def evaluate_model(session: Session, window: Window, trained: Trained) -> Record:
@@ -37,7 +39,7 @@ def evaluate_model(session: Session, window: Window, trained: Trained) -> Record
     learned = {drop.content: drop.name for drop in live.record.drops} if live else {}
     old = live.model.settings if live else settings
     return Record(
-        version=len(session.before.versions) + 1,
+        version=session.before.next_version,
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         drops=drops,
         added=[drop.name for drop in drops if drop.content not in learned],
@@ -50,6 +52,7 @@ def evaluate_model(session: Session, window: Window, trained: Trained) -> Record
         moved=_moves(live.model, model) if live else [],
         gate=None,
         held=False,
+        accepted=[drop.content for drop in window.plan.manifest.learned],
     )
 
 
@@ -61,16 +64,26 @@ def gate(session: Session, window: Window, model: Fitted, record: Record) -> Rec
     reference = window.reference
     learned = {drop.content for drop in reference.record.drops} if reference else set()
     shared = {content: discount for content, discount in window.discounts.items() if content in learned}
-    if not (window.plan.gated and reference and shared):
+    if not (window.plan.gated and reference):
+        return record
+    manifest = window.plan.manifest
+    known = set(reference.record.accepted or learned)
+    new = [drop for drop in manifest.accepted if drop.content not in known and drop.rows]
+    if model.rows < SHRUNK * reference.model.rows and not session.settings.retraining.max_rows and len(new) < WITNESSES:
+        return replace(record, held=True, shrunk=reference.model.rows)
+    if not shared:
         return record
     with progress.timed(session.seconds, "evaluate"):
-        pool = session.pool(window.plan.manifest, shared, window.cached)
+        pool = session.pool(manifest, shared, window.cached)
         dataset = StoredDataset(pool, HELD_OUT)
         if dataset.rows < LEAST_ROWS:
             dataset = StoredDataset(pool, (*TRAINING, *HELD_OUT))
         before, after = (math.sqrt(mean_deviance(each.linear, dataset)) for each in (reference.model, model))
-    rounding = 1e-6 * model.predictor.spread[model.linear.basis.target]
-    held = after > before * (1 + session.settings.retraining.gate) + rounding
+        rounding = 1e-6 * model.predictor.spread[model.linear.basis.target]
+        held = after > before * (1 + session.settings.retraining.gate) + rounding
+        if held and has_lasted(session, manifest, new, model, reference.model):
+            progress.note(f"The new model is worse on the earlier drops, but {WITNESSES} later ones side with it.")
+            held = False
     return replace(record, gate=(before, after), held=held)
 
 

@@ -10,8 +10,10 @@ from collections.abc import Iterator, Mapping
 import msgspec
 import xxhash
 
+from lrpipe.arrays import pack, unpack
 from lrpipe.compute import progress, storage
-from lrpipe.data.drop import COMPLETE, Contents, StoredDrop
+from lrpipe.data.drop import COMPLETE, Contents, DamagedDrop, StoredDrop
+from lrpipe.data.sketch import Sketch, SketchOf
 from lrpipe.errors import InputError, StorageError
 from lrpipe.model.fitted import MODEL_FORMAT, MODEL_VERSION, Fitted, decode_stored
 from lrpipe.model.record import Record
@@ -21,7 +23,7 @@ from lrpipe.workspace.manifest import WORKSPACE_FORMAT, WORKSPACE_VERSION, Drop,
 MODEL = "model.json"
 RECORD = "record.json"
 REPORT = "report.html"
-_SWEPT = ("drops", "versions", "scratch")
+_SWEPT = ("drops", "sketches", "versions", "scratch")
 _ABANDONED_SECONDS = 24 * 3600
 
 
@@ -116,7 +118,10 @@ class Workspace:
             raise InputError(f"{self.shown} holds other files. Choose a new or empty folder for the workspace.")
 
     def delete(self) -> None:
-        """Take back a first run that has published nothing."""
+        """Take back a first run that has published nothing. On S3 the manifest stays: another run may build on it."""
+        if storage.is_remote(self.url):
+            self.sweep(self.read())
+            return
         for name in (*_SWEPT, "cache", WORKSPACE_MARK, ".lock"):
             storage.remove(f"{self.url}/{name}")
         with contextlib.suppress(OSError):
@@ -131,6 +136,21 @@ class Workspace:
     def stored(self, manifest: Manifest, drop: Drop) -> StoredDrop:
         assert manifest.design is not None and drop.stored is not None
         return StoredDrop(self.drop_url(manifest, drop), drop.name, manifest.design.layout, drop.stored)
+
+    def sketch_url(self, manifest: Manifest, drop: Drop) -> str:
+        return f"{self.url}/{manifest.sketch_of(drop)}"
+
+    def sketch(self, manifest: Manifest, drop: Drop) -> Sketch | None:
+        """It outlasts the drop's stored rows. While those are there, one that is missing is made from them."""
+        url = self.sketch_url(manifest, drop)
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return Sketch.from_arrays(unpack(storage.read(url)))
+        if drop.rows:
+            with contextlib.suppress(DamagedDrop):  # that is reported where the rows are needed
+                sketch = self.stored(manifest, drop).reduce(SketchOf(drop.rows))
+                storage.write(url, [pack(sketch.to_arrays())])
+                return sketch
+        return None
 
     def finished(self, manifest: Manifest, drop: Drop) -> Contents | None:
         """The contents of a drop that an interrupted run has already stored."""
@@ -169,22 +189,24 @@ class Workspace:
         return decode_stored(self.version_file(version, MODEL), Fitted, MODEL_FORMAT, MODEL_VERSION, place)
 
     def published(self, version: Version) -> Published:
-        return Published(self.model(version), msgspec.json.decode(self.version_file(version, RECORD), type=Record))
+        return Published(self.model(version), self.record(version))
+
+    def record(self, version: Version) -> Record:
+        return msgspec.json.decode(self.version_file(version, RECORD), type=Record)
 
     def live(self, manifest: Manifest) -> Version:
         if (version := manifest.version(manifest.live)) is None:
             raise InputError(f"{self.shown} has no model yet. Finish its first run: lrpipe retrain {self.shown}")
         return version
 
-    def sweep(self, manifest: Manifest, keep_finished: bool = False, released: frozenset[str] = frozenset()) -> None:
+    def sweep(self, manifest: Manifest, keep_finished: bool = False, before: Manifest | None = None) -> None:
         """Remove what the manifest does not refer to, except finished drops that a resumed run may want.
 
-        On S3 another writer may be at work, so only abandoned folders and those `released` by this one go.
+        On S3 another writer may be at work, so only abandoned folders and those that were in use `before` go.
         """
-        wanted = {manifest.folder_of(drop) for drop in manifest.drops if drop.stored}
-        wanted |= {f"versions/{version.folder}" for version in manifest.versions}
+        released = _in_use(before) if before else set()
         found = [f"{kind}/{name}" for kind in _SWEPT for name in storage.children(f"{self.url}/{kind}")]
-        for name in set(found) - wanted:
+        for name in set(found) - _in_use(manifest):
             url = f"{self.url}/{name}"
             ours = name in released or name.endswith(self._token)
             if keep_finished and storage.exists(f"{url}/{COMPLETE}"):
@@ -195,6 +217,12 @@ class Workspace:
             for name in storage.children(folder):
                 if re.fullmatch(r"\..+\.[0-9a-f]{8}\.tmp", name):
                     storage.remove(f"{folder}/{name}")
+
+
+def _in_use(manifest: Manifest) -> set[str]:
+    drops = {manifest.folder_of(drop) for drop in manifest.drops if drop.stored}
+    sketches = {manifest.sketch_of(drop) for drop in manifest.drops}
+    return drops | sketches | {f"versions/{version.folder}" for version in manifest.versions}
 
 
 def _is_abandoned(url: str) -> bool:

@@ -10,7 +10,7 @@ from lrpipe.data.gathering import plan_memory
 from lrpipe.data.store import Shuffle, store_drops
 from lrpipe.design.design import needs_of
 from lrpipe.design.encoder import Tally
-from lrpipe.errors import InputError, message_of, printable
+from lrpipe.errors import DeniedInput, InputError, message_of
 from lrpipe.model.output import write_bad_rows
 from lrpipe.options.groups import SHAPES_ROWS
 from lrpipe.readers.origins import parts_by_origin
@@ -30,8 +30,6 @@ def ingest(session: Session, plan: Plan) -> Plan:
 
     An approved file that cannot be read is an error. So is having none that can, in `run` or with no other drop.
     """
-    for name, original in plan.skipped.items():
-        progress.note(f"Skipped {printable(name)}: it has the same content as {printable(original)}.")
     if not plan.arrivals:
         return plan
     with progress.timed(session.seconds, "ingest"):
@@ -43,19 +41,22 @@ def ingest(session: Session, plan: Plan) -> Plan:
         drop, result = results[arrival.drop.content]
         if not arrival.file.unchanged():
             session.workspace.unfinish(manifest, drop)
-            del files[arrival.file.name]
+            files.pop(arrival.file.name, None)
             result = InputError(f"{arrival.file.shown} changed while it was being read. It waits for the next run.")
             progress.note(message_of(result))
         elif isinstance(result, InputError):
+            if isinstance(result, DeniedInput):  # so that the next run opens it again
+                del files[arrival.file.name]
             arrivals.append(replace(arrival, drop=replace(drop, state="quarantined", reason=message_of(result))))
         else:
-            arrivals.append(replace(arrival, drop=replace(drop, stored=result)))
+            arrivals.append(replace(arrival, drop=replace(drop, stored=result, period=result.period)))
         if isinstance(result, InputError):
-            if arrival.approved:
+            if arrival.drop.content in plan.approved:
                 raise result
             errors.append(result)
-    attended = session.request.data is not None
-    if len(errors) == len(plan.arrivals) and (not manifest.accepted or (attended and arrivals)):
+    known = {drop.content for drop in session.before.drops}
+    attended = session.request.data is not None and any(each.drop.content not in known for each in arrivals)
+    if len(errors) == len(plan.arrivals) and (not manifest.learned or attended):
         raise errors[0]
     return replace(plan, manifest=replace(manifest, files=files), arrivals=arrivals)
 
@@ -65,7 +66,7 @@ def _design_and_store(session: Session, plan: Plan, arrivals: list[Arrival]) -> 
         levels = sum(map(len, session.live.model.predictor.labels)) if session.live else 0
         return _store(session, plan, arrivals, planner.Proposal(plan.manifest.design, levels, NO_GUESSES))
     # Drops that are already accepted decide the design, and all must go on fitting it.
-    approved = [arrival for arrival in arrivals if arrival.approved]
+    approved = [arrival for arrival in arrivals if arrival.drop.content in plan.approved]
     deciding = approved or arrivals
     files = [arrival.file for arrival in deciding]
     store = partial(_store, session, plan, deciding)
@@ -92,7 +93,7 @@ def _store(
     profiled = list(dict.fromkeys(name for name, kind in needs if kind in ("number", "exact")))
     opened = parts_by_origin([arrival.file for arrival in arrivals], design, settings.reading, engine, split, guesses)
     names = {arrival.drop.name for arrival in arrivals}
-    known = [*manifest.drops, *(arrival.drop for arrival in plan.arrivals if arrival.approved)]
+    known = [*manifest.drops, *(arrival.drop for arrival in plan.arrivals if arrival.drop.content in plan.approved)]
     first_rows = {drop.first_row for drop in known if drop.name not in names}
     results: Results = {}
     jobs = {}
@@ -100,7 +101,8 @@ def _store(
         if isinstance(parts, InputError):
             results[arrival.drop.content] = arrival.drop, parts
             continue
-        drop = _with_sides(session.before, arrival, parts[0].opening if parts else FirstRow(), first_rows)
+        opening = parts[0].opening if parts else FirstRow()
+        drop = _with_sides(plan, arrival.drop, opening, first_rows)
         # An interrupted run may have stored it, but what it saw of the levels is gone.
         finished = None if guesses.counted or guesses.plain else workspace.finished(manifest, drop)
         if finished:
@@ -110,7 +112,9 @@ def _store(
         url = workspace.drop_url(manifest, drop)
         scratch = f"{workspace.scratch}/{drop.content}"
         parts = keyed(parts, drop.side_key)
-        jobs[drop] = Shuffle(drop.name, url, scratch, design.layout, parts, session.limit, profiled)
+        time = design.time.expr if design.time else None
+        sketch_url = workspace.sketch_url(manifest, drop)
+        jobs[drop] = Shuffle(drop.name, url, scratch, design.layout, parts, session.limit, profiled, time, sketch_url)
     tallies = {}
     for drop, stored in zip(jobs, store_drops(list(jobs.values()), workspace.url, engine)):
         results[drop.content] = drop, stored if isinstance(stored, InputError) else stored[0]
@@ -122,11 +126,10 @@ def _store(
     return manifest, results
 
 
-def _with_sides(before: Manifest, arrival: Arrival, opening: FirstRow, first_rows: set[str]) -> Drop:
+def _with_sides(plan: Plan, drop: Drop, opening: FirstRow, first_rows: set[str]) -> Drop:
     """A file that has grown, or is read again, keeps its rows' sides. Any other gets sides of its own."""
-    drop = arrival.drop
-    namesakes = (each for each in before.drops if each.name == drop.name and each.stored)
-    earlier = drop if arrival.approved else next(namesakes, None)
+    namesakes = (each for each in plan.manifest.learned if each.name == drop.name)
+    earlier = drop if drop.content in plan.approved else next(namesakes, None)
     key = side_key(opening, drop.name, first_rows)
     if earlier and earlier.first_row in ("", opening.digest):
         key = earlier.side_key

@@ -1,10 +1,12 @@
 """The manifest: the one file whose replacement commits a change to a workspace."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
 
 from lrpipe.data.drop import Contents
+from lrpipe.data.profile import Period
 from lrpipe.design.design import Design
 from lrpipe.options.groups import Settings
 from lrpipe.readers.files import File
@@ -13,16 +15,44 @@ WORKSPACE_FORMAT = "lrpipe-workspace"
 WORKSPACE_VERSION = 2
 
 
+State = Literal[
+    "accepted",
+    "pruned",  # accepted, but its stored rows were deleted
+    "quarantined",
+    "set aside",  # by a rollback
+    "replaced",  # by later drops
+    "repeated",  # never learned, since other drops have all its rows
+    "forgotten",
+]
+LEARNED = ("accepted", "pruned")
+WAITING = ("quarantined", "set aside")
+SUPERSEDED = ("replaced", "repeated")
+Cause = Literal[
+    "",
+    "broken",  # only a person can let it in
+    "short",  # likewise, but its rows are sound: only too many are missing
+    "unlike",  # likewise, unless the drops that it differs from are taken out
+    "change",  # it is let in if later drops show the same
+    "overlap",  # it is let in once it completes, or no longer meets, the drops that it shares rows with
+]
+
+
 class Drop(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     content: str  # a hash of the file's bytes and Hive keys
-    state: Literal["accepted", "quarantined", "forgotten"]
+    state: State
     reason: str = ""
-    stored: Contents | None = None  # None if it could not be read, or was forgotten
+    stored: Contents | None = None  # None if it could not be read, or its rows were deleted
     arrival_rmse: float | None = None  # of the model that was live when it came
     implausible: bool = False  # whether it failed the check on arrival, even if a user then accepted it
     first_row: str = ""  # a hash of what its file starts with; unknown for a drop of format version 1
     side_key: str = ""  # with the numbers in that row, it seeds the rows' sides and folds
+    since: int = 0  # the number of the next version when it was accepted; 0 in format version 1
+    period: Period | None = None
+    cause: Cause = ""  # of a quarantine
+    witnesses: tuple[str, ...] = ()  # of a change: the deliveries that have shown it
+    successors: tuple[str, ...] = ()  # of a superseded drop, by content
+    kept: bool = False  # whether it was replaced on evidence that may mislead, so that only `prune` deletes its rows
 
     @property
     def rows(self) -> int:
@@ -59,6 +89,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[str, Seen] = {}
     versions: tuple[Version, ...] = ()
     live: int | None = None
+    settled: str = ""  # the inputs at the last new version or rollback. While they hold, there is nothing to do
+    baselines: dict[str, str] = {}  # by category
 
     @property
     def settings(self) -> Settings:
@@ -66,6 +98,26 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     def version(self, number: int | None) -> Version | None:
         return next((version for version in self.versions if version.number == number), None)
+
+    @property
+    def next_version(self) -> int:
+        return self.versions[-1].number + 1 if self.versions else 1
+
+    @property
+    def held(self) -> Version | None:
+        """The newest version, if the gate has held it and nobody has settled that since."""
+        newest = self.versions[-1] if self.versions else None
+        is_open = newest and newest.held and newest.number != self.live and self.settled in ("", newest.inputs)
+        return newest if is_open else None
+
+    def with_drops(self, drops: Iterable[Drop], last: bool = False) -> "Manifest":
+        """With these in place of the ones that have their contents. Others go to the end, or if `last`, all do."""
+        new = {drop.content: drop for drop in drops}
+        old = {drop.content: drop for drop in self.drops if not (last and drop.content in new)}
+        return msgspec.structs.replace(self, drops=tuple((old | new).values()))
+
+    def sketch_of(self, drop: Drop) -> str:
+        return f"sketches/{drop.content}-{self.encoding}.msgpack"
 
     def folder_of(self, drop: Drop) -> str:
         return f"drops/{drop.content}-{self.encoding}"
@@ -78,6 +130,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def accepted(self) -> list[Drop]:
         return [drop for drop in self.drops if drop.state == "accepted"]
+
+    @property
+    def learned(self) -> list[Drop]:
+        return [drop for drop in self.drops if drop.state in LEARNED]
+
+    @property
+    def waiting(self) -> list[Drop]:
+        return [drop for drop in self.drops if drop.state in WAITING]
 
     @property
     def forgotten(self) -> set[str]:

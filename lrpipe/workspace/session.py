@@ -36,8 +36,11 @@ class Session(Struct, frozen=True):
         """The version to compare with: the live one, unless a rollback has crossed a change of design."""
         if self.live and self.live.model.design == manifest.design:
             return self.live
-        newest = _intact(self.workspace, next((each for each in reversed(manifest.versions) if not each.held), None))
+        newest = self.intact(next((each for each in reversed(manifest.versions) if not each.held), None))
         return newest if newest and newest.model.design == manifest.design else None
+
+    def intact(self, version: Version | None) -> Published | None:
+        return _intact(self.workspace, version)
 
     def pool(self, manifest: Manifest, discounts: Mapping[str, float], cached: Totals | None = None) -> Pool:
         """Of the drops whose contents are the keys of `discounts`, in that order."""
@@ -56,10 +59,11 @@ def _intact(workspace: Workspace, version: Version | None) -> Published | None:
 
 
 @contextlib.contextmanager
-def open_session(
-    location: str, data: list[str] | None, options: dict[str, Any], accept: str | None = None, forget: str | None = None
-) -> Iterator[Session]:
-    """`data` is None for a retrain. If the input turns out to be bad, the workspace is left as it was."""
+def open_session(location: str, data: list[str] | None, options: dict[str, Any], **asked: Any) -> Iterator[Session]:
+    """`data` is None for a retrain, and `asked` are further fields of the request.
+
+    If the input turns out to be bad, the workspace is left as it was.
+    """
     workspace = Workspace(location)
     entries = None if data is None else [storage.absolute(entry) for entry in data]
     given = given_options(options)
@@ -72,7 +76,7 @@ def open_session(
         # Options that name a target stand alone. Others are laid over what the workspace remembers.
         remembered = found.settings.options() if found and given.keys().isdisjoint({"target", "formula"}) else {}
         settings = make_settings(remembered | given)
-        request = Request(settings, entries, accept, forget)
+        request = Request(settings, entries, **asked)
         before = found or Manifest(data=entries or [], options=settings.options())
         with start_engine(settings.resources, under_prefect=True) as engine:
             if found is None:  # so that `retrain` can finish a first run that is killed

@@ -46,4 +46,17 @@ def train_model(session: Session, window: Window, curve: Curve | None) -> Traine
         key = f"{inputs_of(manifest, session.settings)} {manifest.live} {session.limit}"
         checkpoint = Checkpoint(session.workspace.cache_url("checkpoint"), key)
         earlier = window.reference.model.linear if window.reference else None
-        return Trained(train(dataset, session.settings, earlier, checkpoint), dataset, curve)
+        baselines = manifest.baselines or (_baselines_of(session.live.model) if session.live else {})
+        return Trained(train(dataset, session.settings, earlier, checkpoint, baselines), dataset, curve)
+
+
+def _baselines_of(model: Fitted) -> dict[str, str]:
+    """A model of format version 1 does not name them: they are the levels that have no term."""
+    basis = model.linear.basis
+    terms = set(model.columns)
+    return {
+        factor.name: label
+        for f, factor in enumerate(model.design.factors)
+        for column, label in enumerate(model.predictor.labels[f], basis.starts[f])
+        if len(factor.variables) == 1 and column not in terms
+    }

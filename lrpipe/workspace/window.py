@@ -1,18 +1,16 @@
 """The drops that a version learns from: their discounts, their merged moments, and whether any of it is new."""
 
-import math
-
 from msgspec import Struct
 
 from lrpipe.compute import progress
 from lrpipe.data.pool import Pool, Sample, Totals
-from lrpipe.errors import InputError
+from lrpipe.errors import InputError, listed
 from lrpipe.model.record import Record
 from lrpipe.options.groups import SHAPES_MODEL, Settings
-from lrpipe.readers.files import name_order
 from lrpipe.workspace.cache import Cached
 from lrpipe.workspace.folder import Published, digest
 from lrpipe.workspace.manifest import Manifest
+from lrpipe.workspace.order import discounts_of
 from lrpipe.workspace.plan import Plan
 from lrpipe.workspace.session import Session
 
@@ -39,34 +37,32 @@ class Window(Struct, frozen=True):
         return next(sample for sample in reversed(self.totals.samples.values()) if len(sample.block))
 
 
-def _discounts(manifest: Manifest, settings: Settings) -> dict[str, float]:
-    filled = [drop for drop in manifest.accepted if drop.rows]
-    newest = sorted(filled, key=lambda drop: name_order(drop.name), reverse=True)[: settings.retraining.window]
-    ages = {drop.content: age for age, drop in enumerate(newest)}
-    half_life = settings.retraining.half_life or math.inf
-    return {d.content: max(0.5 ** (ages[d.content] / half_life), 1e-200) for d in filled if d.content in ages}
-
-
 def inputs_of(manifest: Manifest, settings: Settings) -> str:
     """A hash of all that the model depends on. A later option enters it only when it differs from its default."""
     options = {name: settings[name] for name in _ALWAYS_HASHED.split()}
     options |= {name: value for name, value in sorted(settings.options().items()) if name in SHAPES_MODEL}
-    return digest(manifest.encoding, options, sorted(_discounts(manifest, settings).items()))
+    return digest(manifest.encoding, options, sorted(discounts_of(manifest, settings).items()))
 
 
 def is_current(plan: Plan, settings: Settings, live: Record) -> bool:
-    """Whether the newest version already has these inputs. A rollback holds as long as it does."""
-    if plan.manifest.versions[-1].inputs != inputs_of(plan.manifest, settings):
+    """Whether the inputs are those of the newest version, or of the last rollback."""
+    manifest = plan.manifest
+    if (manifest.settled or manifest.versions[-1].inputs) != inputs_of(manifest, settings):
         return False
-    return plan.gated or plan.manifest.forgotten.isdisjoint(drop.content for drop in live.drops)
+    return plan.gated or manifest.forgotten.isdisjoint(drop.content for drop in live.drops)
 
 
 def merge_window(session: Session, plan: Plan) -> Window:
     manifest = plan.manifest
     if not manifest.accepted:
         raise InputError(f"That would leave {session.workspace.shown} no drop to learn from. Add a file first.")
+    discounts = discounts_of(manifest, session.settings)
+    if lost := [drop for drop in manifest.learned if drop.state == "pruned" and discounts.pop(drop.content, 0)]:
+        progress.note(
+            f"The window lacks {listed(drop.name for drop in lost)}: neither their rows nor their files are left."
+        )
     # If no drop has a row, training needs them all to say where the rows went.
-    discounts = _discounts(manifest, session.settings) or {drop.content: 1.0 for drop in manifest.accepted}
+    discounts = discounts or {drop.content: 1.0 for drop in manifest.accepted}
     assert manifest.design is not None
     with progress.timed(session.seconds, "train"):
         arrays = Cached(session.workspace.cache_url("totals"), manifest.encoding).load()

@@ -1,6 +1,5 @@
 """Local folders and fsspec URLs behave alike."""
 
-import os
 import subprocess
 import sys
 
@@ -46,16 +45,10 @@ def test_folders_are_listed_and_removed_whole(folder):
 def test_a_failed_replacement_leaves_the_old_file_and_no_draft(folder):
     url = f"{folder}/file"
     storage.replace(url, b"old")
-    with pytest.raises(KeyError), storage.replacing(url, large=True) as file:
+    with pytest.raises(KeyError), storage.replacing(url, drafts=folder) as file:
         file.write(b"new")
         raise KeyError
     assert (storage.read(url), storage.children(folder)) == (b"old", ["file"])
-
-
-def test_a_private_folder_exists_and_is_closed_to_others(folder):
-    storage.make_private(folder)
-    assert storage.exists(folder)
-    assert storage.is_remote(folder) or os.stat(folder).st_mode & 0o077 == 0
 
 
 def test_local_paths_do_not_import_fsspec():

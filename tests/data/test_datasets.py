@@ -68,7 +68,7 @@ def test_a_summary_with_roots_holds_the_same_moments(dataset):
 @pytest.mark.parametrize("dataset", ["cg", "sgd"], indirect=True)
 @pytest.mark.filterwarnings("ignore:Object at .* is not recognized")
 def test_xarray_opens_what_a_gradient_solver_reads(dataset):
-    groups = [xarray.open_zarr(folder, consolidated=False) for folder in sorted(glob.glob("scratch/*/*"))]
+    groups = [xarray.open_zarr(folder, consolidated=False) for folder in sorted(glob.glob("scratch/.lrpipe-*/*"))]
     assert {group["values"].dims for group in groups} == {("row", "column")}
     assert sum(group["codes"].sizes["row"] for group in groups) == len(FRAME)
     targets = np.concatenate([group["values"].isel(column=2).compute() for group in groups])

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 import lrpipe
 from lrpipe.errors import LrpipeError, is_transient
-from lrpipe.workspace import admin
+from lrpipe.workspace import admin, listing
 from lrpipe.workspace.folder import Workspace
 
 pytestmark = pytest.mark.xdist_group("cluster")
@@ -167,6 +167,34 @@ def test_two_writers_cannot_both_commit(store):
     with pytest.raises(LrpipeError, match="Another writer"):
         second.commit(theirs)
     assert second.read().data == ["first"]
+
+
+def test_a_first_run_that_fails_leaves_the_workspace_of_another(store, monkeypatch):
+    upload(store, table(), "both/1.parquet")
+    list_files = listing.list_files
+
+    def overtaken(session):
+        monkeypatch.setattr(listing, "list_files", list_files)
+        run("s3://bucket/both", "s3://bucket/ws-both", target="y")
+        return list_files(session)
+
+    monkeypatch.setattr(listing, "list_files", overtaken)
+    with pytest.raises(lrpipe.InputError, match='no column "why"'):
+        run("s3://bucket/both", "s3://bucket/ws-both", target="why")
+    assert admin.verify(Workspace("s3://bucket/ws-both")) == {"drops": 1, "rows": 600, "versions": 1}
+
+
+def test_repeats_rollback_and_prune_on_s3(store):
+    workspace = "s3://bucket/ws-pruned"
+    for i in range(3):
+        upload(store, table(seed=i), f"pruned/{i}.parquet")
+        run("s3://bucket/pruned", workspace, target="y", window=1)
+    upload(store, table(seed=1)[::-1], "pruned/again.csv")
+    assert retrain(workspace)["drops"]["skipped"] == ["again.csv"]
+    assert admin.rollback(Workspace(workspace), None)["set_aside"] == ["2.parquet"]
+    assert admin.prune(Workspace(workspace), 1) == {"versions": [1], "drops": ["0.parquet"], "rows": 600}
+    for folder in ("drops", "versions"):
+        assert len({name.split("/")[3] for name in store.fs.find(f"{workspace}/{folder}") if name[-1] != "/"}) == 2
 
 
 @pytest.mark.skipif(not WEED, reason="needs SeaweedFS, which keeps its data over a restart")

@@ -71,11 +71,11 @@ def test_kill_9_loses_nothing(seed):
 def test_a_full_disk_loses_nothing(command, room, monkeypatch):
     expected, written = prepare(command), itertools.count()
 
-    def filling(path, mode):
+    def filling(path, mode, **options):
         if mode == "wb" and next(written) >= room:
             Path(path).write_bytes(b"cut")
             raise OSError(errno.ENOSPC, "No space left on device")
-        return open(path, mode)
+        return open(path, mode, **options)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(storage, "open", filling, raising=False)

@@ -1,8 +1,10 @@
 """Against real Prefect servers, runners and workers."""
 
+import contextlib
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
@@ -51,6 +53,28 @@ def test_serve_retrains_on_arrival_and_on_schedule_behind_a_password():
         process.send_signal(signal.SIGTERM)
         process.wait()
         assert not listening(port)
+
+
+def test_a_burst_of_files_queues_no_idle_runs_and_old_runs_leave_the_database():
+    write(table(), "data/0.csv"), run(target="y")
+    home, port = Path("home").absolute(), free_port()
+    env = {"PREFECT_HOME": str(home), "PREFECT_SERVER_SERVICES_DB_VACUUM_LOOP_SECONDS": "2"}
+    with started(BIN / "lrpipe", "serve", "ws", "--port", port, env=env, stdout=subprocess.PIPE, text=True) as process:
+        assert any("Serving" in line for line in process.stdout)
+        password = tuple((home / "lrpipe/password").read_text().split(":"))
+        api = httpx.Client(base_url=f"http://127.0.0.1:{port}/api", auth=password, trust_env=False, timeout=60)
+        for i in range(1, 21):
+            write(table(seed=i), f"data/{i}.csv")
+            time.sleep(0.5)
+        wait_for(lambda: len(Workspace("ws").read().accepted) == 21)
+        running = {"flow_runs": {"state": {"type": {"any_": ["SCHEDULED", "PENDING", "RUNNING"]}}}}
+        wait_for(lambda: not api.post("/flow_runs/count", json=running).json())
+        versions = live() - 1
+        assert versions <= api.post("/flow_runs/count").json() <= versions + 1
+
+        with contextlib.closing(sqlite3.connect(next(home.glob("lrpipe/*.db")), timeout=60)) as database, database:
+            database.execute("UPDATE flow_run SET end_time = datetime('now', '-31 days')")
+        wait_for(lambda: not api.post("/flow_runs/count").json() and not api.post("/artifacts/count").json())
 
 
 @pytest.fixture(scope="module")

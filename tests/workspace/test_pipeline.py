@@ -228,4 +228,4 @@ def test_moments_that_had_to_be_read_again_are_read_once(monkeypatch):
     monkeypatch.setattr(storage, "view", lambda url: read.append(url) or view(url))
     write(table(300, 1).assign(g=lambda rows: rows.index), "data/1.parquet")
     assert retrain()["model"]["rows"] > 15_000
-    assert read and not [url for url in read if f"{old.name}/values" in url]
+    assert len([url for url in read if f"{old.name}/values" in url]) == 1  # for the sample that new drops must be like

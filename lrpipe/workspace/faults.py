@@ -1,0 +1,365 @@
+"""The rules that a new drop must pass. Each compares a sample of it with those of the recent drops."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lrpipe.arrays import Array
+from lrpipe.design.batch import MISSING
+from lrpipe.design.design import Design
+from lrpipe.errors import counted, quoted
+from lrpipe.linalg.moments import Moments
+from lrpipe.workspace.manifest import Cause
+from lrpipe.workspace.sample import DropSample, Regression, Yardstick, root_mean_square, winsorised
+
+MAGNITUDE_LIMIT = 1.0  # on the move of a column's mean log10|x|
+UNIT_RATIO = 1.4  # the least change of scale that is taken for one of unit: a mile is 1.6 km
+ERROR_LIMIT = 3.0  # on the live model's RMSE, as a multiple of its usual one
+WILD = 10.0  # standard deviations
+COLLAPSE = 0.25  # of the least share of usable rows in the recent drops
+CLEARLY = 5.0  # standard errors
+_DECADES = {"log": 1 / math.log(10), "log1p": 1 / math.log(10), "log2": math.log10(2), "log10": 1.0}
+
+
+class Fault(NamedTuple):
+    cause: Cause
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    design: Design
+    new: DropSample
+    recent: Sequence[DropSample]  # in order of arrival. Those without usable rows are among them
+    moments: Moments | None = None  # of all the new rows, where the sample may miss a wild one
+    rmse: float | None = None  # likewise
+
+    @property
+    def earlier(self) -> list[DropSample]:
+        return [each for each in self.recent if each.rows]
+
+    @property
+    def yardstick(self) -> Yardstick:
+        assert self.new.yardstick is not None
+        return self.new.yardstick
+
+    @property
+    def names(self) -> list[str]:
+        """Of the features, quoted."""
+        return list(map(quoted, self.design.feature_names))
+
+    @property
+    def target(self) -> str:
+        return quoted(self.design.target.name)
+
+    @property
+    def usual_rmse(self) -> float:
+        """The last drop counts by itself, so that what has just been accepted lets the like of it in."""
+        rmses = [each.rmse for each in self.earlier]
+        return max(self.yardstick.rmse, statistics.median(rmses), rmses[-1])
+
+    @property
+    def scores(self) -> str:
+        return (
+            f"The live model's RMSE on it is {self.rmse or self.new.rmse:.4g}, against {self.usual_rmse:.4g} as a rule."
+        )
+
+
+Rule = Callable[[Trial], Iterator[Fault]]
+
+
+def first_fault(trial: Trial, is_correction: bool = False) -> Fault | None:
+    """A correction is of the only drop so far, which may itself be the wrong one. It need only have live columns."""
+    rules: list[Rule] = [_collapsed] if trial.recent else []
+    if trial.new.rows and trial.earlier:
+        rules += [_dead] if is_correction else [_dead, _magnitudes, _swapped]
+        if trial.new.yardstick and not is_correction:
+            rules += [_rescaled_feature, _rescaled_target, _no_signal, _misfit, _moved_slope]
+    return next((fault for rule in rules for fault in rule(trial)), None)
+
+
+def _collapsed(trial: Trial) -> Iterator[Fault]:
+    new = trial.new
+    usual = min((each.rows / each.read for each in trial.recent if each.read), default=0)
+    if new.rows < COLLAPSE * usual * new.read and usual * new.read >= 20:
+        reason = max(new.dropped, key=new.dropped.__getitem__)
+        where = f" ({trial.design.where.name})" if trial.design.where and "--where" in reason else ""
+        where = f" ({trial.target})" if "target" in reason else where
+        yield Fault(
+            "short",
+            f"Only {new.rows / new.read:.1%} of its {counted(new.read, 'row')} can be used, "
+            f"against {usual:.0%} or more as a rule: {new.dropped[reason]:,} have {reason}{where}.",
+        )
+
+
+def _sameness(values: Array) -> Array:
+    """(columns,): the share of the rows that are missing or have the column's middle value."""
+    ordered = np.sort(values, axis=0)  # missing values sort last
+    present = np.count_nonzero(~np.isnan(values), axis=0)
+    middle = ordered[present // 2 % len(values), np.arange(values.shape[1])]
+    shares: Array = 1 - (present - np.count_nonzero(values == middle, axis=0)) / len(values)
+    return shares
+
+
+def _column(sample: DropSample, feature: int | None) -> Array:
+    """(rows, 1): a feature's values or codes, or for None the target."""
+    factor = -1 if feature is None else feature - sample.block.layout.features
+    if factor < 0:
+        return sample.numbers[:, [-1 if feature is None else feature]]
+    codes = sample.block.codes[:, [factor]]
+    return np.where(codes == sample.block.labels.lists[factor].index_of(MISSING), np.nan, codes)
+
+
+def _dead(trial: Trial) -> Iterator[Fault]:
+    """A column that has one value or none, where it used to vary."""
+    new = trial.new
+    features = [*range(len(trial.names)), None]
+    sameness = _sameness(np.hstack([_column(new, feature) for feature in features]))
+    for feature, share in zip(features, sameness.tolist()):
+        if share < 0.98:
+            continue
+        usual = [float(_sameness(_column(each, feature))[0]) for each in trial.earlier]
+        varied = [each < (0.99 if share == 1 else 0.9) for each in usual]
+        if not varied[-1] or 4 * sum(varied) < 3 * len(varied) or statistics.median(usual) ** len(new.block) > 1e-6:
+            continue
+        values = _column(new, feature)
+        is_missing = bool(np.isnan(values).mean() > 0.5)
+        if feature is None or (_matters(trial, feature) and (is_missing or _should_vary(trial, feature, usual))):
+            name = trial.target if feature is None else trial.names[feature]
+            is_number = feature is None or feature < len(trial.design.numeric)
+            value = "missing" if is_missing else f"{np.nanmedian(values):g}" if is_number else "the same"
+            yield Fault(
+                "broken",
+                f"{name} has gone dead: it is {value} in {share:.0%} of the rows, "
+                f"against {statistics.median(usual):.0%} as a rule.",
+            )
+
+
+def _matters(trial: Trial, feature: int) -> bool:
+    """To the model; or to the target, where outliers have flattened its slope or another feature stands in."""
+    if trial.new.yardstick:
+        model = trial.yardstick.model
+        name = trial.design.feature_names[feature]
+        gain = model.importance.get(name, 0) if model.importance else trial.yardstick.variances[feature]
+        terms = trial.design.layout.features
+        freedom = 1 if feature < terms else len(model.predictor.labels[feature - terms])
+        if gain > max(0.0025, (16 + 2 * freedom) / model.rows) * model.rmse**2:
+            return True
+    if feature >= len(trial.design.numeric):
+        return False
+    pairs = np.concatenate([each.numbers[:, [feature, -1]] for each in trial.earlier])
+    pairs = pairs[~np.isnan(pairs[:, 0])]
+    with np.errstate(all="ignore"):
+        return len(pairs) > 16 and bool(np.corrcoef(winsorised(pairs).T)[0, 1] ** 2 > max(0.01, 16 / len(pairs)))
+
+
+def _should_vary(trial: Trial, feature: int, usual: list[float]) -> bool:
+    """The month is rightly constant in a day's drop. So drops of its size must have varied, or the errors show it."""
+    new = trial.new
+    alike = [share for each, share in zip(trial.earlier, usual) if each.rows <= 4 * new.rows]
+    is_continuous = feature < len(trial.design.numeric) and statistics.median(usual) < 0.25
+    if len(alike) >= (1 if is_continuous else 3):
+        return True
+    if not new.yardstick:
+        return False
+    noise = statistics.median(float(winsorised(each.residuals).var()) for each in trial.earlier)
+    rise = winsorised(new.residuals).var() - noise
+    return bool(
+        rise > max(noise * max(0.2, CLEARLY * math.sqrt(2 / len(new.block))), trial.yardstick.variances[feature] / 4)
+    )
+
+
+def _sample_magnitudes(design: Design, sample: DropSample) -> dict[str, tuple[float, float]]:
+    """As ingest measures a file, with a standard error. A logarithm gives the magnitude of its argument."""
+    found = {}
+    for variable, values in zip((*design.numeric, design.target), sample.numbers.T):
+        values = values[np.isfinite(values) & (values != 0)]
+        if len(values) >= 5 and np.ptp(values) > 0 and (variable.expr.column or variable.expr.op in _DECADES):
+            logs = np.log10(np.abs(values)) if variable.expr.column else values * _DECADES[variable.expr.op]
+            found[variable.name] = float(logs.mean()), float(logs.std() / math.sqrt(len(logs)))
+    return found
+
+
+def _magnitudes(trial: Trial) -> Iterator[Fault]:
+    """A column whose size is unlike both its recent median and the last drop's, as when dollars become cents."""
+    new: Mapping[str, tuple[float, float]] = {name: (size, 0.0) for name, size in trial.new.magnitudes.items()}
+    recent = [each.magnitudes for each in trial.recent]
+    if not new:
+        new = _sample_magnitudes(trial.design, trial.new)
+        sampled = (_sample_magnitudes(trial.design, each) for each in trial.earlier)
+        recent = [{name: size for name, (size, _) in each.items()} for each in sampled]
+    for name, (size, error) in new.items():
+        if earlier := [each[name] for each in recent if name in each]:
+            usual = statistics.median_low(earlier), statistics.median_high(earlier), earlier[-1]
+            move = min((size - each for each in usual), key=abs)
+            if abs(move) > MAGNITUDE_LIMIT + 3 * error:
+                yield _unit_fault(quoted(name), 10**move)
+
+
+def _unit_fault(name: str, ratio: float) -> Fault:
+    factor = max(ratio, 1 / ratio)
+    size = f"{factor:,.{1 if factor < 10 else 0}f} times {'larger' if ratio > 1 else 'smaller'}"
+    return Fault("unlike", f"The values of {name} are about {size} than in earlier drops. Check their unit.")
+
+
+def _quartiles(sample: DropSample) -> Array:
+    """(3, numbers); NaN for a column without values."""
+    ordered = np.sort(sample.numbers, axis=0)
+    present = np.count_nonzero(~np.isnan(ordered), axis=0)
+    return np.take_along_axis(ordered, np.outer([1, 2, 3], present) // 4, axis=0)
+
+
+def _swapped(trial: Trial) -> Iterator[Fault]:
+    """A column whose values are unlike its own in any recent drop and like another's, which has moved too."""
+    if len(trial.new.block) < 30:
+        return
+    new = _quartiles(trial.new)
+    earlier = np.array([_quartiles(each) for each in trial.earlier])  # (drops, 3, numbers)
+
+    def distance(a: Array, b: Array) -> Array:
+        """Between quartiles, in the wider of the two interquartile ranges."""
+        with np.errstate(all="ignore"):
+            return np.asarray(np.abs(a - b).mean(axis=-2) / np.maximum(a[2] - a[0], b[..., 2, :] - b[..., 0, :]))
+
+    moved = np.flatnonzero(distance(new, earlier).min(axis=0) > 0.5)
+    names = [*trial.names[: len(trial.design.numeric)], trial.target]
+    for j in moved:
+        for k in moved[distance(new[:, [j]], earlier[-1][:, moved]) < 0.15]:
+            yield Fault(
+                "broken",
+                f"The columns seem to be misaligned: {names[j]} has values like those of {names[k]}. "
+                f"Its median is {new[1, j]:.4g}, against {earlier[-1, 1, j]:.4g} in the last drop.",
+            )
+
+
+def _ratio(new: float, earlier: Sequence[float]) -> float:
+    """To the median, or 1 unless that is as large as a change of unit and well beyond every earlier value."""
+    usual = statistics.median(earlier)
+    if not new > 0 or not usual > 0 or min(earlier) / 1.3 < new < max(earlier) * 1.3:
+        return 1.0
+    return new / usual if max(new / usual, usual / new) >= UNIT_RATIO else 1.0
+
+
+def _is_about(value: float, ratio: float) -> bool:
+    return value > 0 and abs(math.log(value / ratio)) < 0.5 * abs(math.log(ratio))
+
+
+def _slope_ratio(new: Regression, earlier: Sequence[Regression], k: int) -> float:
+    """To the recent median, or 1 unless both that and the difference are clear."""
+    usual = statistics.median(each.slopes[k] for each in earlier)
+    usual_error = statistics.median(each.errors[k] for each in earlier) / math.sqrt(len(earlier))
+    is_clear = usual > CLEARLY * usual_error and abs(new.slopes[k] - usual) > CLEARLY * math.hypot(
+        new.errors[k], usual_error
+    )
+    return float(new.slopes[k] / usual) if is_clear else 1.0
+
+
+def _rescaled_feature(trial: Trial) -> Iterator[Fault]:
+    """A feature that has grown as its slope has shrunk says the same as before, in another unit."""
+    earlier = [each.on_effects for each in trial.earlier if each.on_effects]
+    if not (new := trial.new.on_effects) or not earlier:
+        return
+    for k, feature in enumerate(trial.yardstick.leading):
+        shrinkage = _ratio(new.slopes[k], [each.slopes[k] for each in earlier])
+        growth = new.spreads[k] / max(statistics.median(each.spreads[k] for each in earlier), 1e-300)
+        if shrinkage == 1 or feature >= len(trial.design.numeric) or _slope_ratio(new, earlier, k) == 1:
+            continue
+        if _is_about(growth, 1 / shrinkage) and _sameness(_column(trial.new, feature))[0] < 0.9:
+            yield _unit_fault(trial.names[feature], 1 / shrinkage)
+
+
+def _rescaled_target(trial: Trial) -> Iterator[Fault]:
+    """The signal and the noise have grown alike."""
+    earlier = [each.on_prediction for each in trial.earlier if each.on_prediction]
+    if not (new := trial.new.on_prediction) or not earlier:
+        return
+    ratio = _ratio(new.slopes[0], [each.slopes[0] for each in earlier])
+    noise = new.noise / max(statistics.median(each.noise for each in earlier), 1e-300)
+    if ratio != 1 and _slope_ratio(new, earlier, 0) != 1 and _is_about(noise, ratio):
+        yield _unit_fault(trial.target, ratio)
+
+
+def _has_fallen(new: Regression, earlier: Sequence[Regression], k: int) -> bool:
+    return _slope_ratio(new, earlier, k) < 0.3 and new.slopes[k] < min(each.slopes[k] for each in earlier) / 2
+
+
+def _no_signal(trial: Trial) -> Iterator[Fault]:
+    """The target no longer follows the predictions. If other slopes fit it, the world may have changed."""
+    earlier = [each.on_prediction for each in trial.earlier if each.on_prediction]
+    if (new := trial.new.on_prediction) and earlier and _has_fallen(new, earlier, 0):
+        usual = statistics.median(each.explained for each in earlier)
+        refitted = (trial.new.on_effects or new).explained
+        yield Fault(
+            "change" if refitted > usual / 2 else "broken",
+            f"The signal is lost: {trial.target} no longer follows the features as it did. "
+            f"Its slope on the predictions is {new.slopes[0]:.2f}. {trial.scores}",
+        )
+
+
+def _moved_slope(trial: Trial) -> Iterator[Fault]:
+    """A feature whose effect has changed by enough to add half to the usual squared error."""
+    earlier = [each.on_effects for each in trial.earlier if each.on_effects]
+    if not (new := trial.new.on_effects) or not earlier:
+        return
+    for k, feature in enumerate(trial.yardstick.leading):
+        slopes = [each.slopes[k] for each in earlier]
+        ratio = _slope_ratio(new, earlier, k)
+        misfit = (ratio - 1) * statistics.median(slopes) * new.spreads[k]
+        is_material = misfit**2 > max(trial.yardstick.rmse, new.noise) ** 2 / 2
+        if is_material and (_has_fallen(new, earlier, k) or _ratio(new.slopes[k], slopes) != 1):
+            what = "is lost" if abs(ratio) < 0.3 else "has changed"
+            name = trial.names[feature]
+            yield Fault(
+                "change", f"The signal of {name} {what}: its effect is {ratio:.2f} times the usual. {trial.scores}"
+            )
+
+
+def _misfit(trial: Trial) -> Iterator[Fault]:
+    """Far larger errors than usual. Few rows get room for one that is `WILD`."""
+    new = trial.new
+    usual = trial.usual_rmse
+    overall = trial.rmse or root_mean_square(new.residuals)
+    rmse = overall if new.familiar.all() else new.rmse
+    rows = new.rows if new.familiar.all() else len(new.errors)
+    extreme = WILD * max(usual, trial.yardstick.target_spread)
+    is_wild = new.residuals.std() > extreme or (
+        overall > extreme and (new.rows < 10 or overall > 2 * root_mean_square(new.residuals))
+    )
+    if not is_wild and rows * rmse**2 <= (rows * ERROR_LIMIT**2 + WILD**2) * usual**2:
+        return
+    ordinary = np.abs(new.errors) < 2 * ERROR_LIMIT * usual
+    has_outliers = ordinary.mean() > 0.95 and root_mean_square(new.errors[ordinary]) < 2 * usual
+    if is_wild or (has_outliers and not _is_by_level(new)):
+        yield Fault("broken", f"{_wildest(trial)} {trial.scores}")
+    else:
+        yield Fault(
+            "change", f"{trial.target} is {new.errors.mean():+.4g} off the predictions on average. {trial.scores}"
+        )
+
+
+def _is_by_level(sample: DropSample) -> bool:
+    """Whether some levels of one category have moved as a whole."""
+    residuals = sample.residuals
+    factors = range(sample.block.layout.factors)
+    left = (root_mean_square(residuals - sample.level_means(residuals, f)[sample.codes[:, f]]) for f in factors)
+    return min(left, default=math.inf) < root_mean_square(residuals) / 2
+
+
+def _wildest(trial: Trial) -> str:
+    """Names the value that lies furthest out, by its effect on an error."""
+    predictor = trial.yardstick.model.predictor
+    numbers = trial.new.numbers
+    ends = np.array([np.fmin.reduce(numbers), np.fmax.reduce(numbers)])  # (2, numbers)
+    if trial.moments:
+        ends = np.array([trial.moments.low, trial.moments.high])
+    sizes = np.abs((ends - predictor.shift) * predictor.theta[1 : 1 + ends.shape[1]])
+    end, j = np.unravel_index(np.nan_to_num(sizes, posinf=0).argmax(), sizes.shape)
+    name = trial.names[j] if j < len(trial.design.numeric) else trial.target
+    return (
+        f"{name} has wild values, as far as {ends[end, j]:.4g}, "
+        f"where training had {predictor.low[j]:.4g} to {predictor.high[j]:.4g}."
+    )

@@ -1,0 +1,218 @@
+"""A sample of a drop's rows, and how the live model fares on it."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lrpipe.arrays import Array
+from lrpipe.linalg.block import Block
+from lrpipe.model.fitted import Fitted
+from lrpipe.workspace.folder import Published
+
+EFFECTS = 12  # the features with the largest effects are followed one by one, and the others as their sum
+LEVEL_ROWS = 5  # for a level's mean to count
+
+
+class Regression(NamedTuple):
+    """Of the target on some predictors, with the outer 1% of each pulled in."""
+
+    slopes: Array  # (predictors,)
+    errors: Array  # (predictors,): robust standard errors
+    spreads: Array  # (predictors,): standard deviations
+    noise: float  # that of the residuals
+    explained: float  # the variance that the predictors account for
+
+
+def winsorised(values: Array) -> Array:
+    low, high = np.quantile(values, [0.01, 0.99], axis=0, method="nearest")
+    clipped: Array = np.clip(values, low, high)
+    return clipped
+
+
+def _regress(predictors: Array, target: Array) -> Regression | None:
+    rows, count = predictors.shape
+    if rows < max(15, 4 * count):
+        return None
+    x = winsorised(predictors)
+    y = winsorised(target)
+    x = x - x.mean(axis=0)
+    y = y - y.mean()
+    spreads = np.where(np.ptp(x, axis=0) > 0, x.std(axis=0), 0)
+    scales = np.where(spreads > 0, spreads, np.inf)
+    standard = x / scales
+    inverse = np.linalg.pinv(standard.T @ standard, 1e-10, hermitian=True)
+    slopes = inverse @ (standard.T @ y)
+    residuals = y - standard @ slopes
+    noise = np.sqrt(residuals @ residuals / (rows - count - 1))
+    errors = np.linalg.norm(standard @ inverse * residuals[:, None], axis=0) * np.sqrt(rows / (rows - count - 1))
+    return Regression(slopes / scales, errors / scales, spreads, float(noise), float(y.var(ddof=1) - noise**2))
+
+
+class Yardstick:
+    """The live model, as new drops are measured against it. Its features are the numeric terms, then the factors."""
+
+    def __init__(self, published: Published) -> None:
+        model = self.model = published.model
+        basis = model.linear.basis
+        spreads = np.array(model.predictor.spread)
+        by_column = np.zeros(basis.size)
+        by_column[model.columns] = (model.centred_coefficients() * spreads[model.columns]) ** 2
+        factors = [by_column[basis.levels(f)].sum() for f in range(basis.layout.factors)]
+        self.variances = np.concatenate([by_column[1 : 1 + basis.layout.features], factors])  # of each one's effect
+        self.leading: list[int] = np.argsort(-self.variances, kind="stable")[:EFFECTS].tolist()
+        self.target_spread = float(spreads[basis.target])
+        scores = [each.rmse for each in (published.record.test, published.record.cross_validation) if each]
+        self.rmse = max(model.rmse, 1e-6 * self.target_spread, *scores)
+
+
+@dataclass(frozen=True, eq=False)
+class DropSample:
+    block: Block
+    rows: int  # that it stands for
+    dropped: Mapping[str, int]  # further rows that were read, by reason
+    magnitudes: Mapping[str, float]  # of the file's columns, where the sample is of a whole file
+    yardstick: Yardstick | None  # None if no version has the workspace's present design
+
+    @property
+    def read(self) -> int:
+        return self.rows + sum(self.dropped.values())
+
+    @functools.cached_property
+    def numbers(self) -> Array:
+        """(rows, numeric terms + 1), with the target last."""
+        return self.block.values[:, : self.block.layout.numeric].astype(np.float64)
+
+    @property
+    def target(self) -> Array:
+        return self.numbers[:, -1]
+
+    @property
+    def _live(self) -> Fitted:
+        assert self.yardstick is not None
+        return self.yardstick.model
+
+    @functools.cached_property
+    def codes(self) -> Array:
+        """(rows, factors), into the model's labels; -1 for a new level."""
+        return self.block.recoded(self._live.linear.basis.labels).codes[:, : self.block.layout.factors]
+
+    @functools.cached_property
+    def predictions(self) -> Array:
+        return self._live.design.family.mean(self._live.linear.predict(self.block))
+
+    def effect(self, feature: int) -> Array:
+        """A feature's share of each prediction."""
+        linear = self._live.linear
+        layout = self.block.layout
+        if feature < layout.features:
+            centred: Array = np.nan_to_num(self.numbers[:, feature] - linear.basis.shift[feature])
+            return centred * float(linear.theta[1 + feature])
+        f = feature - layout.features
+        effects: Array = np.append(linear.theta[linear.basis.levels(f)], linear.unseen[f])[self.codes[:, f]]
+        if layout.multipliers[f] >= 0:
+            effects *= self.block.column(layout.multipliers[f])
+        return effects
+
+    @functools.cached_property
+    def _effects(self) -> Array:
+        """(rows, leading features + 1): their effects, and what the others add."""
+        assert self.yardstick is not None
+        leading = self.yardstick.leading
+        effects = np.array([self.effect(feature) for feature in leading]).reshape(len(leading), len(self.block)).T
+        layout = self.block.layout
+        has_others = len(leading) < layout.features + layout.factors
+        return np.column_stack([effects, (self.predictions - effects.sum(axis=1)) * has_others])
+
+    @functools.cached_property
+    def on_effects(self) -> Regression | None:
+        """While nothing changes, each slope is 1."""
+        return self._regressed_on(self._effects)
+
+    @functools.cached_property
+    def on_prediction(self) -> Regression | None:
+        return self._regressed_on(self.predictions[:, None])
+
+    @functools.cached_property
+    def familiar(self) -> Array:
+        """Rows that the model knows all about: no new level, no first gap, no constant that has begun to vary."""
+        predictor = self._live.predictor
+        first_gaps = np.isnan(self.numbers) & (self._live.linear.basis.indicators < 0)
+        constant = np.flatnonzero(np.array(predictor.low[:-1]) == predictor.high[:-1])
+        varying = np.abs(self.numbers[:, constant] - np.array(predictor.low)[constant]) > 0
+        familiar: Array = (self.codes >= 0).all(axis=1) & ~first_gaps.any(axis=1) & ~varying.any(axis=1)
+        return familiar
+
+    @functools.cached_property
+    def residuals(self) -> Array:
+        """Target less prediction, for every row."""
+        residuals: Array = self.target - self.predictions
+        return residuals
+
+    @functools.cached_property
+    def _answerable(self) -> tuple[Array, Array]:
+        """The positions of the rows whose residuals the model must answer for, and those residuals.
+
+        What is unfamiliar about a row explains its error. So such rows count only among enough others with the
+        same new levels and values, and less their common error. Those with gaps do not count.
+        """
+        residuals = self.residuals.copy()
+        counted = self.familiar.copy()
+        if len(odd := np.flatnonzero(~counted)):
+            predictor = self._live.predictor
+            new_levels = np.where(self.codes[odd] < 0, self.block.codes[odd, : self.codes.shape[1]], -1)
+            once_constant = self.numbers[odd][:, np.array(predictor.low) == predictor.high]
+            has_gaps = np.isnan(self.numbers[odd]).any(axis=1)
+            marks = np.column_stack([new_levels, has_gaps, np.nan_to_num(once_constant)])
+            kinds = np.unique(marks, axis=0, return_inverse=True)[1].ravel()
+            counts = np.bincount(kinds)
+            residuals[odd] -= (np.bincount(kinds, residuals[odd]) / counts)[kinds]
+            counted[odd] = (counts[kinds] >= LEVEL_ROWS) & ~has_gaps
+        return np.flatnonzero(counted), residuals[counted]
+
+    @functools.cached_property
+    def errors(self) -> Array:
+        """Those residuals, weighted."""
+        rows, residuals = self._answerable
+        weights = self.block.weights_or_ones()
+        weighted: Array = residuals * np.sqrt(weights / weights.mean())[rows]
+        return weighted
+
+    def _regressed_on(self, predictors: Array) -> Regression | None:
+        rows, residuals = self._answerable
+        return _regress(predictors[rows], self.predictions[rows] + residuals)
+
+    @property
+    def rmse(self) -> float:
+        return root_mean_square(self.errors)
+
+    def level_means(self, residuals: Array, factor: int) -> Array:
+        """(levels + 1,): the mean of these residuals for each known level with enough rows, and 0 for the others."""
+        size = self._live.linear.basis.labels.sizes[factor] + 1
+        codes = self.codes[:, factor] % size
+        counts = np.bincount(codes, minlength=size)
+        means: Array = np.bincount(codes, residuals, size) / np.where(counts >= LEVEL_ROWS, counts, np.inf)
+        means[-1] = 0
+        return means
+
+    def explains(self, other: "DropSample") -> float:
+        """The share of the other's squared residuals that goes if the model is corrected by these rows."""
+        columns = self._effects.shape[1] + 1 if self.on_effects else 1
+        ours, theirs = (
+            np.column_stack([np.ones(len(each.block)), each._effects])[:, :columns] for each in (self, other)
+        )
+        correction = np.linalg.lstsq(ours, self.residuals)[0]
+        own = self.residuals - ours @ correction
+        left = other.residuals - theirs @ correction
+        for f in range(self.block.layout.factors):
+            if 10 * self._live.linear.basis.labels.sizes[f] <= len(own):  # or the means would be mostly noise
+                means = self.level_means(own, f)
+                own = own - means[self.codes[:, f]]
+                left = left - means[other.codes[:, f]]
+        return float(1 - left @ left / max(other.residuals @ other.residuals, 1e-300))
+
+
+def root_mean_square(values: Array) -> float:
+    return float(np.sqrt(values @ values / max(len(values), 1)))

@@ -1,0 +1,147 @@
+"""Which of the drops that share rows are learned, so that each row counts once. Nothing here changes anything."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from lrpipe.errors import listed
+from lrpipe.readers.files import name_order
+from lrpipe.workspace.manifest import Drop
+from lrpipe.workspace.names import batch_of, is_in_partition, is_part
+from lrpipe.workspace.overlaps import Overlaps, are_apart
+
+Successors = dict[str, list[Drop]]  # by content
+
+
+@dataclass
+class Selection:
+    taken: list[Drop] = field(default_factory=list)
+    replaced: Successors = field(default_factory=dict)  # learned drops, and those that take their place
+    repeated: Successors = field(default_factory=dict)  # new drops, and those that have all their rows
+    unclear: dict[str, str] = field(default_factory=dict)  # new drops, and why they must wait
+
+
+def _by_folder(drops: Sequence[Drop]) -> dict[str, list[Drop]]:
+    folders = defaultdict(list)
+    for drop in drops:
+        folders[posixpath.dirname(drop.name)].append(drop)
+    return folders
+
+
+class Selector:
+    """`present` are the contents that DATA's files now hold, and `approved` those that the user has let in."""
+
+    def __init__(
+        self, learned: Sequence[Drop], overlaps: Overlaps, present: Collection[str], approved: Collection[str]
+    ) -> None:
+        self._learned = learned
+        self._overlaps = overlaps
+        self._present = present
+        self._approved = approved
+
+    def rewritten(self, new: Sequence[Drop]) -> Successors:
+        """The learned drops that these are later states of, whatever rows they hold."""
+        namesakes = {drop.name: drop for drop in new}
+        found = {old.content: [namesakes[old.name]] for old in self._learned if old.name in namesakes}
+        for olds, parts in self._vacated(new):
+            in_partition = is_in_partition(parts[0].name) and all(batch_of(drop.name) for drop in (*olds, *parts))
+            if in_partition or any(old.content in found for old in olds):
+                found |= {old.content: parts for old in olds}
+        for old in self._learned:
+            if old.content not in found and old.content not in self._present and is_part(old.name):
+                parts = [drop for drop in self._overlaps.related(old, new) if is_part(drop.name)]
+                if parts and self._overlaps.share_in(old, parts) >= 0.5:
+                    found[old.content] = parts
+        return found
+
+    def _vacated(self, new: Sequence[Drop]) -> list[tuple[list[Drop], list[Drop]]]:
+        """The old and the new parts of each folder whose parts have all gone or changed."""
+        before = _by_folder(self._learned)
+        folders = []
+        for folder, parts in _by_folder([drop for drop in new if drop.rows and is_part(drop.name)]).items():
+            olds = before.get(folder, [])
+            if olds and all(is_part(old.name) and old.content not in self._present for old in olds):
+                folders.append(([old for old in olds if not all(are_apart(old, part) for part in parts)], parts))
+        return folders
+
+    def select(self, new: Sequence[Drop]) -> Selection:
+        unclear = self._revised(new)
+        while True:
+            taken = self._disjoint([drop for drop in new if drop.content not in unclear])
+            replaced, clashes = self._make_room(taken)
+            if not clashes:
+                break
+            unclear |= clashes
+        selection = Selection(taken, replaced)
+        final = [*(old for old in self._learned if old.content not in replaced), *taken]
+        for drop in (drop for drop in new if drop.content not in {each.content for each in taken}):
+            holders = self._overlaps.related(drop, final)
+            if self._overlaps.is_within(drop, holders):
+                selection.repeated[drop.content] = holders
+            else:
+                selection.unclear[drop.content] = unclear.get(drop.content) or self._shares(drop, holders)
+        return selection
+
+    def _revised(self, new: Sequence[Drop]) -> dict[str, str]:
+        """Parts that have the features of the vanished ones and other targets: a correction, or a panel's next rows."""
+        rewritten = self.rewritten(new)
+        unclear = {}
+        for olds, parts in self._vacated(new):
+            olds = [old for old in olds if old.content not in rewritten and self._overlaps.features_return(old, parts)]
+            for part in (part for part in parts if olds and part.content not in self._approved):
+                unclear[part.content] = (
+                    f"It has the features of {_names(olds)}, now gone, with other targets. If it corrects those rows, "
+                    "forget them and then accept it. If its rows are later ones, --time tells them apart."
+                )
+        return unclear
+
+    def _disjoint(self, new: Sequence[Drop]) -> list[Drop]:
+        """The largest that share no rows with each other, less those that add nothing to the files still there."""
+        rewritten = self.rewritten(new)
+        staying = [old for old in self._learned if old.content not in rewritten]
+        names = {old.name for old in self._learned}
+
+        def preference(drop: Drop) -> tuple[object, ...]:
+            """Of equal ones, a name that is not reused lasts longer: 2024-03.csv rather than latest.csv."""
+            return drop.content not in self._approved, -drop.rows, drop.name in names, name_order(drop.name)
+
+        taken: list[Drop] = []
+        for drop in sorted(new, key=preference):
+            holders = self._overlaps.related(drop, staying)
+            rivals = self._overlaps.related(drop, taken)
+            takes_over = any(
+                old.content not in self._present and self._overlaps.is_within(old, [drop]) for old in holders
+            )
+            if self._overlaps.is_within(drop, rivals if takes_over else [*holders, *rivals]):
+                continue
+            if not rivals or drop.content in self._approved:
+                taken.append(drop)
+        contents = {drop.content for drop in taken}
+        return [drop for drop in new if drop.content in contents]
+
+    def _make_room(self, taken: Sequence[Drop]) -> tuple[Successors, dict[str, str]]:
+        """The learned drops that these replace, and those of these that have only some of a learned drop's rows."""
+        replaced = self.rewritten(taken)
+        clashes: dict[str, str] = {}
+        for old in (old for old in self._learned if old.content not in replaced):
+            holders = self._overlaps.related(old, taken)
+            if holders and self._overlaps.is_within(old, holders):
+                replaced[old.content] = holders
+            else:
+                clashes |= {
+                    new.content: self._shares(new, [old]) for new in holders if new.content not in self._approved
+                }
+        return replaced, clashes
+
+    def _shares(self, drop: Drop, others: Sequence[Drop]) -> str:
+        share = min(max(self._overlaps.share_in(drop, others), 0.01), 0.99)
+        return (
+            f"About {share:.0%} of its rows are in {_names(others) or 'another new drop'} too, but not all of those. "
+            "Export it without those rows; or, if it supersedes the other, forget that and then accept it. "
+            "Accepting it by itself learns the shared rows twice."
+        )
+
+
+def _names(drops: Sequence[Drop]) -> str:
+    return listed((drop.name for drop in drops), 3)
