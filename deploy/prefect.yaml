@@ -14,6 +14,7 @@ deployments:
     description: Learn whatever is new, every night and on each lrpipe.files.arrived event.
     parameters:
       workspace: "{{ $LRPIPE_WORKSPACE }}"
+      settle: false  # true leaves a file that may be half written for the next run
     schedules:
       - cron: "0 2 * * *"
     triggers:
