@@ -202,9 +202,10 @@ class Workspace:
     def sweep(self, manifest: Manifest, keep_finished: bool = False, before: Manifest | None = None) -> None:
         """Remove what the manifest does not refer to, except finished drops that a resumed run may want.
 
-        On S3 another writer may be at work, so only abandoned folders and those that were in use `before` go.
+        On S3 another writer may be at work, so only abandoned folders go,
+        and after a commit those of its drops and of the manifest `before`.
         """
-        released = _in_use(before) if before else set()
+        released = _in_use(before) | set(map(manifest.folder_of, manifest.drops)) if before else set()
         found = [f"{kind}/{name}" for kind in _SWEPT for name in storage.children(f"{self.url}/{kind}")]
         for name in set(found) - _in_use(manifest):
             url = f"{self.url}/{name}"
