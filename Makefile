@@ -8,7 +8,7 @@ FAST_TESTS := tests/linalg tests/options tests/compute tests/data tests/test_est
 	$(addprefix tests/fitting/test_,inference.py levels.py) $(addprefix tests/workspace/test_,plan.py order.py upgrade.py)
 SERVER_TESTS := tests/end_to_end/test_deployments.py tests/end_to_end/test_cluster.py
 
-.PHONY: install demo test test-fast test-servers test-commands lint test-bounds test-fuzz test-installs test-crashes bench bench-threads constraints
+.PHONY: install demo test test-fast test-servers test-commands lint test-bounds test-fuzz test-installs test-crashes bench bench-replay bench-threads constraints
 
 install: $(VENV)/.installed
 
@@ -56,6 +56,9 @@ test-crashes: $(VENV)/.dev
 bench: $(VENV)/.dev .venv-peers/.installed
 	$(BIN)/python -m compileall -q lrpipe flows benchmarks
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/run.py $(JOBS)
+
+bench-replay: $(VENV)/.dev
+	$(BIN)/python benchmarks/replay.py
 
 bench-threads: install
 	$(BIN)/python -m compileall -q lrpipe flows benchmarks

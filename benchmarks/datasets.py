@@ -66,6 +66,7 @@ def zarr_arrays(folder):
 DATASETS = {
     "100M": files(10, lambda i: numeric(10 * M, seed=i)),
     "1M": files(1, lambda i: numeric(M, seed=50)),
+    "10M": files(1, lambda i: numeric(10 * M, seed=51)),
     "4M": files(1, lambda i: numeric(4 * M)),
     "10 drops": files(10, lambda i: numeric(M, seed=i)),
     "1000 drops": files(1000, lambda i: numeric(10_000, seed=i)),

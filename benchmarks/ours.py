@@ -95,6 +95,29 @@ def shuffle(data, folder):
     return {"seconds": min(once() for _ in range(3))}
 
 
+def checks(workspace):
+    """Ingest of a workspace's new files with the sketches and the check, and with neither. Nothing is committed."""
+    from unittest import mock
+
+    from lrpipe.workspace.folder import Workspace
+    from lrpipe.workspace.ingest import ingest
+    from lrpipe.workspace.quarantine import check_drops
+    from lrpipe.workspace.session import open_session
+
+    def once(checked):
+        with (
+            open_session(workspace, None, {}) as session,
+            contextlib.nullcontext() if checked else mock.patch.object(Workspace, "sketch_url", lambda *drop: ""),
+        ):
+            stored = ingest(session, _planned(session))
+            assert stored.arrivals and not (checked and check_drops(session, stored).manifest.waiting)
+            session.workspace.sweep(session.before)
+            return session.seconds["ingest"]
+
+    plain, checked = np.min([[once(False), once(True)] for _ in range(7)], axis=0)
+    return {"seconds": checked, "plain": plain}
+
+
 def learn_one(data):
     X, y = (array[:100_000] for array in arrays(data))
     model = lrpipe.OnlineRegressor()

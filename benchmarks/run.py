@@ -176,6 +176,17 @@ def retrain():
     compare("1M more rows on 1,000 drops", staged(thousand), "On 10 drops", staged(ten), "0.5×")
 
 
+def checks():
+    for rows, history, source in (("1M", "10 drops", "1M"), ("10M", "10 drops", "10M"), ("1M", "1000 drops", "1M")):
+        shutil.rmtree(WORK / "drops", ignore_errors=True)
+        shutil.copytree(dataset(history), WORK / "drops", copy_function=os.link)
+        first_run("drops", *Y)
+        os.link(f"{dataset(source, '0.*')}/0.parquet", WORK / "drops/new.parquet")
+        mine = ours("checks", "ws")
+        plain = replace(mine, seconds=mine.output["plain"])
+        compare(f"Ingest and check of {rows} rows, after {history}", mine, "With no sketch or check", plain, "0.87×")
+
+
 def budget():
     for rows, files in {"10M": "0.parquet", "100M": "*.parquet"}.items():
         result = first_run(f"{dataset('100M', files)}/{files}", *Y, "--memory", "768MB")
@@ -245,7 +256,7 @@ def shapes():
 
 
 JOBS = [exact, frameworks, categories, many_features, text, estimator, shuffle, curves, predict, gradient]
-JOBS += [online, wide, lasso, clustered, retrain, budget, workers, small, shapes]
+JOBS += [online, wide, lasso, clustered, retrain, checks, budget, workers, small, shapes]
 
 if __name__ == "__main__":
     row("Job", "lrpipe", "Beside", "Its time", "Ratio", "Target"), row(*["---"] * 6)

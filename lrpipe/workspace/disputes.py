@@ -8,6 +8,7 @@ from lrpipe.errors import listed
 from lrpipe.fitting.scores import mean_deviance
 from lrpipe.kernels.sampling import GROUPS
 from lrpipe.model.fitted import Fitted
+from lrpipe.workspace.faults import Fault
 from lrpipe.workspace.judge import WITNESSES, delivery_of
 from lrpipe.workspace.manifest import Drop, Manifest
 from lrpipe.workspace.session import Session
@@ -28,8 +29,8 @@ def has_lasted(session: Session, manifest: Manifest, new: Sequence[Drop], challe
     return len(siding) >= WITNESSES
 
 
-def blamed_for_hold(session: Session, manifest: Manifest, later: Sequence[Drop]) -> list[tuple[Drop, str]]:
-    """The drops that pulled the held version away, with the reason, if the later ones all side with the live version.
+def blamed_for_hold(session: Session, manifest: Manifest, later: Sequence[Drop]) -> dict[str, Fault]:
+    """The drops that pulled the held version away, by content, if the later ones all side with the live version.
 
     Those are new to both models, so neither has an advantage on them.
     """
@@ -38,14 +39,14 @@ def blamed_for_hold(session: Session, manifest: Manifest, later: Sequence[Drop])
     later = [drop for drop in later if drop.rows]
     held = session.intact(version)
     if not (held and live and held.model.design == live.model.design == manifest.design):
-        return []
+        return {}
     if sum(drop.rows for drop in later) < LEAST_ROWS or held.record.shrunk:
-        return []
+        return {}
     if any(_ratio(session, manifest, drop, held.model, live.model) <= 1 for drop in later):
-        return []
+        return {}
     disputed = {drop.content for drop in held.record.drops} - {drop.content for drop in live.record.drops}
     suspects = [drop for drop in manifest.accepted if drop.content in disputed and drop.rows]
     ratios = [_ratio(session, manifest, drop, held.model, live.model) for drop in suspects]
     reason = f"It made version {held.record.version} worse, and {listed((d.name for d in later), 2)} bore that out."
     limit = max(CLEARLY_BETTER, min(ratios, default=0))
-    return [(drop, reason) for drop, ratio in zip(suspects, ratios) if ratio <= limit]
+    return {drop.content: Fault("change", reason) for drop, ratio in zip(suspects, ratios) if ratio <= limit}

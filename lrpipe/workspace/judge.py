@@ -28,11 +28,19 @@ NEW_ROWS = 8192  # in the sample of a new drop
 RECENT_ROWS = 2048  # in that of a recent one
 SAMPLE_CELLS = 400_000
 WITNESSES = 3  # deliveries that must show a change before it is learned
+IF_IT_LASTS = f" If {WITNESSES} drops show this, they are learned."
 
 
 def delivery_of(drop: Drop) -> str:
     """The parts of one write are one witness."""
     return batch_of(drop.name) or drop.content
+
+
+def quarantined(drop: Drop, fault: Fault) -> Drop:
+    drop = replace(drop, state="quarantined", implausible=True, cause=fault.cause, reason=fault.reason)
+    if fault.cause == "change":
+        return replace(drop, reason=fault.reason + IF_IT_LASTS, witnesses=(delivery_of(drop),))
+    return drop
 
 
 class Judge:
@@ -138,9 +146,6 @@ class Judge:
                 )
                 heard.append(replace(other, cause="unlike", reason=reason, witnesses=()))
         return heard
-
-
-IF_IT_LASTS = f" If {WITNESSES} drops show this, they are learned."
 
 
 def _changes(model: Fitted, drop: Drop, moments: Moments) -> Iterator[str]:

@@ -75,7 +75,8 @@ class Selector:
             unclear |= clashes
         selection = Selection(taken, replaced)
         final = [*(old for old in self._learned if old.content not in replaced), *taken]
-        for drop in (drop for drop in new if drop.content not in {each.content for each in taken}):
+        contents = {drop.content for drop in taken}
+        for drop in (drop for drop in new if drop.content not in contents):
             holders = self._overlaps.related(drop, final)
             if self._overlaps.is_within(drop, holders):
                 selection.repeated[drop.content] = holders
