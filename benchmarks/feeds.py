@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ class Feed:
     drops: list[pl.DataFrame]
     options: dict
     target: str
-    feature: str  # one that matters
+    feature: str | None  # one that matters; None to inject no faults
     other: str
     filtered: Callable[[pl.Expr], pl.Expr]  # makes --where false for these rows
     changes: Sequence[int] = ()  # where a lasting change begins. Its first two drops may rightly wait
@@ -32,6 +32,12 @@ def flights(*keys):
     drops = frame.sort(keys, maintain_order=True).partition_by(keys, maintain_order=True)
     options = OPTIONS | {"where": "air_time > 0"}
     return Feed(drops, options, "arr_delay", "dep_delay", "distance", _overwritten("air_time", 0))
+
+
+def weak_flights(*keys):
+    """A model that explains little, of a target whose spread follows the weather."""
+    feed = flights(*keys)
+    return replace(feed, options={"formula": "dep_delay ~ hour + carrier + origin"}, feature=None)
 
 
 def taxi(every):
@@ -86,6 +92,8 @@ SEEDED = {
 }
 FEEDS = {
     "Flights by day": functools.partial(flights, "month", "day"),
+    "Flights by day, a weak model": functools.partial(weak_flights, "month", "day"),
+    "Flights by month, a weak model": functools.partial(weak_flights, "month"),
     "Flights by month": functools.partial(flights, "month"),
     **{
         f"Taxi by {every}": functools.partial(taxi, every)

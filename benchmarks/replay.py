@@ -109,7 +109,7 @@ def replay(name):
         folder = Path(temporary)
         (folder / "data").mkdir()
         for i, frame in enumerate(feed.drops):
-            if i in points and last.name not in outcome.waiting and not outcome.held:
+            if feed.feature and i in points and last.name not in outcome.waiting and not outcome.held:
                 rows = sum(size for drop, size in sizes.items() if drop not in outcome.waiting)
                 for kind, is_caught in trials(feed, folder, frame, last, rows, outcome.model.rmse):
                     tried[kind] += 1

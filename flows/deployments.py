@@ -62,12 +62,12 @@ def _run_once(workspace: Workspace, deployment: UUID, files: int) -> None:
     """Send the event that starts a run, and wait until that has ended. It takes whatever has settled by its start."""
     earlier = _newest_run(deployment)
     emit_event(ARRIVED, resource(workspace.url), payload={"files": files})
-    deadline = time.monotonic() + TRIGGER_SECONDS
-    while True:
+    sent = time.monotonic()
+    while (waited := time.monotonic() - sent) < RESEND_SECONDS:
         time.sleep(1)
         run = _newest_run(deployment)
         is_ours = run is not None and (earlier is None or run.id != earlier.id)
-        if (run and run.state and run.state.is_final()) if is_ours else time.monotonic() > deadline:
+        if (run and run.state and run.state.is_final()) if is_ours else waited > TRIGGER_SECONDS:
             return
 
 

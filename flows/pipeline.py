@@ -56,7 +56,7 @@ def update_workspace(location: str, data: list[str] | None, options: dict[str, A
         checked = _take_in(session, planned)
         while checked.arrivals:  # files whose rows a rewritten drop no longer has
             checked = _take_in(session, checked)
-        if session.live and window.is_current(checked, session.settings, session.live.record):
+        if session.live and window.is_current(session, checked, session.live.record):
             return publish.commit(session, checked, session.live)
         merged = step("Merge moments", window.merge_window)(session, checked)
         curve = step("Learning curves", training.draw_curves)(session, merged)

@@ -147,7 +147,7 @@ class Model:
 
         def write(fitted: Fitted, origins: list[Any], reading: Reading, engine: Engine) -> Remarks:
             predicting = Predicting(fitted, interval)
-            remarks = write_predictions(predicting, origins, reading, keep, url, engine)
+            remarks = write_predictions(predicting, origins, reading, keep, url, engine, self.sources)
             self._remark(predicting, remarks, origins)
             return remarks
 

@@ -40,6 +40,11 @@ class Contents(msgspec.Struct, frozen=True):
         return sum(self.groups)
 
     @property
+    def read(self) -> int:
+        """With the rows that were dropped."""
+        return self.rows + sum(self.dropped.values())
+
+    @property
     def tally(self) -> Tally:
         return Tally(Counter(self.dropped), Counter(self.missing))
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
+import xxhash
 
 from lrpipe.design.batch import Need
 from lrpipe.design.expression import Expr
@@ -84,6 +85,10 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     @property
     def family(self) -> Family:
         return Gaussian()
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return xxhash.xxh32_hexdigest(msgspec.json.encode(self))
 
     @functools.cached_property
     def layout(self) -> Layout:

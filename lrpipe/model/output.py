@@ -157,15 +157,19 @@ def write_predictions(
     keep: Sequence[str],
     url: str,
     engine: Engine,
+    sources: Sequence[str],
 ) -> Remarks:
-    """Each task writes its own share; these are then joined into one file that appears whole or not at all."""
+    """Each task writes its own share; these are then joined into one file that appears whole or not at all.
+
+    It is no more readable than its data, or the model's `sources`.
+    """
     kind = url.rsplit(".", 1)[-1].lower()
     if kind not in (*_SEPARATORS, "parquet", "pq"):
         raise InputError(f"--out {storage.shown(url)} must end in .csv, .tsv or .parquet.")
     refuse_overwrite(url, origins)
     parts = predicting.parts(origins, reading, keep, engine)
     empty = predicting.empty(keep)
-    mode = mode_for(url, [url, *urls_of(origins)])
+    mode = mode_for(url, [url, *sources, *urls_of(origins)])
     write = functools.partial(_write_share, predicting, kind)
     with temporary_folder(url.rpartition("/")[0] or "/", mode) as folder:
         engine.check_visible([folder], "--out")

@@ -85,8 +85,9 @@ def _waiting(outcome: "Outcome", most: int = 3) -> list[str]:
 
 def outcome_summary(outcome: "Outcome") -> str:
     record = outcome.record
+    order = outcome.model.settings.columns.time or "name (--time orders them by a column)"
     outside = (
-        [f"Stored but not learned, since --window holds newer drops: {listed(outcome.outside)}."]
+        [f"Stored but not learned, since --window holds newer ones by {order}: {listed(outcome.outside)}."]
         if outcome.outside
         else []
     )
@@ -121,6 +122,8 @@ def status_summary(status: dict[str, Any], most: int = 15) -> str:
         lines += _wrapped([f"{drop['name']}: {drop['reason']}"])
         if drop["state"] in ("quarantined", "set aside"):
             lines.append(how_to_settle(status["workspace"], drop["name"]))
+    if names := [drop["name"] for drop in drops if drop["live"] and drop["state"] == "forgotten"]:
+        lines += _wrapped([f"The live version has learned from {listed(names)}, which you have had forgotten."])
     recent = [v for i, v in enumerate(versions) if v["state"] == "live" or i >= len(versions) - most]
     cells = [
         [str(v["version"]), v["state"], v["created"], f"{v['rows']:,}", facts.number(v["test_rmse"])] for v in recent

@@ -42,7 +42,7 @@ def status(workspace: Workspace) -> dict[str, Any]:
                 "arrival_rmse": drop.arrival_rmse,
                 "reason": drop.reason or None,
             }
-            for drop in sorted(drops, key=lambda drop: name_order(drop.name))
+            for drop in sorted(drops, key=lambda drop: (name_order(drop.name), drop.state not in SUPERSEDED))
         ],
         "versions": [
             {
@@ -82,22 +82,35 @@ def verify(workspace: Workspace) -> dict[str, int]:
 
 
 def rollback(workspace: Workspace, number: int | None) -> dict[str, Any]:
-    """Make a version live, with its drops: by default the last one before the live one that was not held."""
+    """Make a version live, with its drops: by default the one that was live before."""
     with workspace.writing():
         before = workspace.read()
-        live = workspace.live(before).number
-        if number is None:
-            number = max((v.number for v in before.versions if v.number < live and not v.held), default=None)
-            if number is None:
-                raise InputError(f"Version {live} is the earliest, so there is nothing to roll back to.")
+        number = _previous(workspace, before) if number is None else number
         if (version := before.version(number)) is None:
             numbers = listed(str(each.number) for each in reversed(before.versions))
             raise InputError(f"There is no version {number}. {workspace.shown} has {numbers}.")
         record = workspace.published(version).record  # which refuses a damaged version
-        manifest = as_of(before, number, _accepted_then(workspace, before, record))
+        names = {drop.content: drop.name for drop in record.drops}
+        manifest = as_of(before, number, _accepted_then(workspace, before, record), names)
         _note_losses(manifest, record)
-        workspace.commit(replace(manifest, settled=inputs_of(manifest, manifest.settings)))
+        learned = {drop.content for drop in manifest.learned}
+        if names_back := [drop.name for drop in before.waiting if drop.content in learned]:
+            progress.note(f"Version {number} has learned from {listed(names_back)}, which no longer wait.")
+        with contextlib.suppress(InputError):  # the next drop's run says so if the order of the drops is unclear
+            manifest = replace(manifest, settled=inputs_of(manifest, manifest.settings))
+        workspace.commit(manifest)
     return {"version": number, "set_aside": [drop.name for drop in manifest.drops if drop.state == "set aside"]}
+
+
+def _previous(workspace: Workspace, manifest: Manifest) -> int:
+    """The version that the live one took over from. Those in between were held or rolled back."""
+    live = workspace.live(manifest)
+    latest = live.number - 1
+    with contextlib.suppress(InputError):  # damage may be why the user is rolling back
+        latest = workspace.record(live).previous or latest
+    if earlier := [each.number for each in manifest.versions if each.number <= latest and not each.held]:
+        return latest if manifest.version(latest) and latest < live.number - 1 else earlier[-1]
+    raise InputError(f"Version {live.number} is the earliest, so there is nothing to roll back to.")
 
 
 def _accepted_then(workspace: Workspace, manifest: Manifest, record: Record) -> set[str]:

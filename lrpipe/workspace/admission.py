@@ -19,18 +19,21 @@ def admit(plan: Plan, passed: Sequence[Drop], overlaps: Overlaps) -> tuple[Plan,
     contents = {drop.content for drop in passed}
     unclear = [drop for drop in manifest.waiting if drop.cause == "overlap" and drop.content not in contents]
     candidates = [*(drop for drop in unclear if drop.stored), *passed]
-    selection = Selector(manifest.learned, overlaps, plan.holders, plan.approved).select(candidates)
+    selection = Selector(plan, overlaps).select(candidates)
     olds = [old for old in manifest.learned if old.content in selection.replaced]
     by_content = {drop.content: drop for drop in candidates}
     repeats = [_superseded(by_content[content], "repeated", holders) for content, holders in selection.repeated.items()]
     waiting = [_overlapping(by_content[content], reason) for content, reason in selection.unclear.items()]
-    manifest = manifest.with_drops([*repeats, *waiting])
+    waiting += [quarantined(by_content[content], Fault("broken", why)) for content, why in selection.revised.items()]
+    names = {drop.name for drop in selection.taken if drop.content in plan.approved}
+    pardoned = [drop for drop in manifest.drops if drop.state == "forgotten" and drop.name in names]
+    manifest = manifest.with_drops([*repeats, *waiting]).without(pardoned)
     taken = [_accepted(drop, manifest.next_version) for drop in selection.taken]
     plan = replace(plan, manifest=without_namesakes(manifest.with_drops(taken, last=True), passed))
     have_rows_left = False
     for old in olds:
         successors = selection.replaced[old.content]
-        is_whole = overlaps.is_within(old, successors)
+        is_whole = overlaps.is_extended(old, successors)
         is_guess = not is_whole and all(old.name != new.name for new in successors)
         replaced = replace(_superseded(old, "replaced", successors), kept=is_guess)
         plan = _rehoused(replace(plan, manifest=plan.manifest.with_drops([replaced])), replaced, is_whole, overlaps)

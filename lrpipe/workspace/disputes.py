@@ -49,4 +49,4 @@ def blamed_for_hold(session: Session, manifest: Manifest, later: Sequence[Drop])
     ratios = [_ratio(session, manifest, drop, held.model, live.model) for drop in suspects]
     reason = f"It made version {held.record.version} worse, and {listed((d.name for d in later), 2)} bore that out."
     limit = max(CLEARLY_BETTER, min(ratios, default=0))
-    return {drop.content: Fault("change", reason) for drop, ratio in zip(suspects, ratios) if ratio <= limit}
+    return {drop.content: Fault("broken", reason) for drop, ratio in zip(suspects, ratios) if ratio <= limit}

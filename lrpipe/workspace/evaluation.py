@@ -16,13 +16,12 @@ from lrpipe.model.record import CrossValidation, DropPoint, Move, Record
 from lrpipe.options.groups import SHAPES_MODEL, flag
 from lrpipe.workspace.disputes import LEAST_ROWS, has_lasted
 from lrpipe.workspace.judge import WITNESSES
-from lrpipe.workspace.plan import changed_options
+from lrpipe.workspace.plan import SHRUNK, changed_options
 from lrpipe.workspace.session import Session
 from lrpipe.workspace.training import Trained
 from lrpipe.workspace.window import Window
 
 MOVES_KEPT = 20
-SHRUNK = 0.1  # a version with under this share of the live one's rows is held
 
 
 def evaluate_model(session: Session, window: Window, trained: Trained) -> Record:

@@ -1,5 +1,6 @@
 """The rules that a new drop must pass. Each compares a sample of it with those of the recent drops."""
 
+import functools
 import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -40,7 +41,8 @@ class Trial:
 
     @property
     def earlier(self) -> list[DropSample]:
-        return [each for each in self.recent if each.rows]
+        """Those with enough usable rows to compare, or else with any."""
+        return [each for each in self.recent if each.rows >= 20] or [each for each in self.recent if each.rows]
 
     @property
     def yardstick(self) -> Yardstick:
@@ -59,8 +61,14 @@ class Trial:
     @property
     def usual_rmse(self) -> float:
         """The last drop counts by itself, so that what has just been accepted lets the like of it in."""
-        rmses = [each.rmse for each in self.earlier]
+        rmses = [each.typical_rmse for each in self.earlier]
         return max(self.yardstick.rmse, statistics.median(rmses), rmses[-1])
+
+    @functools.cached_property
+    def usual_quantiles(self) -> Array:
+        """(5, numbers), as `DropSample.quantiles`."""
+        usual: Array = np.median([each.quantiles for each in self.earlier], axis=0)
+        return usual
 
     @property
     def scores(self) -> str:
@@ -76,15 +84,23 @@ def first_fault(trial: Trial, is_correction: bool = False) -> Fault | None:
     """A correction is of the only drop so far, which may itself be the wrong one. It need only have live columns."""
     rules: list[Rule] = [_collapsed] if trial.recent else []
     if trial.new.rows and trial.earlier:
-        rules += [_dead] if is_correction else [_dead, _magnitudes, _swapped]
+        rules += [_dead] if is_correction else [_swapped, _dead, _magnitudes, _heavy]
         if trial.new.yardstick and not is_correction:
-            rules += [_rescaled_feature, _rescaled_target, _no_signal, _misfit, _moved_slope]
+            rules += [
+                _swapped_levels,
+                _rescaled_feature,
+                _rescaled_log,
+                _rescaled_target,
+                _no_signal,
+                _misfit,
+                _moved_slope,
+            ]
     return next((fault for rule in rules for fault in rule(trial)), None)
 
 
 def _collapsed(trial: Trial) -> Iterator[Fault]:
     new = trial.new
-    usual = min((each.rows / each.read for each in trial.recent if each.read), default=0)
+    usual = min((each.rows + 10) / (each.read + 10) for each in trial.recent)  # a small drop's share says little
     if new.rows < COLLAPSE * usual * new.read and usual * new.read >= 20:
         reason = max(new.dropped, key=new.dropped.__getitem__)
         where = f" ({trial.design.where.name})" if trial.design.where and "--where" in reason else ""
@@ -97,11 +113,13 @@ def _collapsed(trial: Trial) -> Iterator[Fault]:
 
 
 def _sameness(values: Array) -> Array:
-    """(columns,): the share of the rows that are missing or have the column's middle value."""
+    """(columns,): the share of the rows that have the column's commonest quartile, or are missing besides."""
     ordered = np.sort(values, axis=0)  # missing values sort last
     present = np.count_nonzero(~np.isnan(values), axis=0)
-    middle = ordered[present // 2 % len(values), np.arange(values.shape[1])]
-    shares: Array = 1 - (present - np.count_nonzero(values == middle, axis=0)) / len(values)
+    quartiles = np.take_along_axis(ordered, np.outer([1, 2, 3], present) // 4, axis=0)
+    same = np.max([np.count_nonzero(values == each, axis=0) for each in quartiles], axis=0)
+    is_dead = present - same <= 0.02 * len(values)
+    shares: Array = np.where(is_dead, 1 - (present - same) / len(values), same / len(values))
     return shares
 
 
@@ -115,27 +133,33 @@ def _column(sample: DropSample, feature: int | None) -> Array:
 
 
 def _dead(trial: Trial) -> Iterator[Fault]:
-    """A column that has one value or none, where it used to vary."""
+    """A column that has one value or none, or a number that has one in half the rows, where it used to vary."""
     new = trial.new
     features = [*range(len(trial.names)), None]
     sameness = _sameness(np.hstack([_column(new, feature) for feature in features]))
     for feature, share in zip(features, sameness.tolist()):
-        if share < 0.98:
+        is_number = feature is None or feature < len(trial.design.numeric)
+        if share < (0.45 if is_number else 0.98):
             continue
         usual = [float(_sameness(_column(each, feature))[0]) for each in trial.earlier]
-        varied = [each < (0.99 if share == 1 else 0.9) for each in usual]
-        if not varied[-1] or 4 * sum(varied) < 3 * len(varied) or statistics.median(usual) ** len(new.block) > 1e-6:
+        most = 0.99 if share == 1 else 0.9 if share >= 0.98 else share / 5
+        varied = [each < most for each in usual]
+        if (
+            not varied[-1]
+            or 4 * sum(varied) < 3 * len(varied)
+            or statistics.median(usual) ** (share**2 * len(new.block)) > 1e-6
+        ):
             continue
         values = _column(new, feature)
         is_missing = bool(np.isnan(values).mean() > 0.5)
         if feature is None or (_matters(trial, feature) and (is_missing or _should_vary(trial, feature, usual))):
             name = trial.target if feature is None else trial.names[feature]
-            is_number = feature is None or feature < len(trial.design.numeric)
-            value = "missing" if is_missing else f"{np.nanmedian(values):g}" if is_number else "the same"
+            distinct, counts = np.unique(values, return_counts=True)
+            value = "missing" if is_missing else f"{distinct[counts.argmax()]:g}" if is_number else "the same"
             yield Fault(
                 "broken",
                 f"{name} has gone dead: it is {value} in {share:.0%} of the rows, "
-                f"against {statistics.median(usual):.0%} as a rule.",
+                f"while as a rule at most {max(statistics.median(usual), 0.01):.0%} are alike.",
             )
 
 
@@ -180,7 +204,8 @@ def _sample_magnitudes(design: Design, sample: DropSample) -> dict[str, tuple[fl
         values = values[np.isfinite(values) & (values != 0)]
         if len(values) >= 5 and np.ptp(values) > 0 and (variable.expr.column or variable.expr.op in _DECADES):
             logs = np.log10(np.abs(values)) if variable.expr.column else values * _DECADES[variable.expr.op]
-            found[variable.name] = float(logs.mean()), float(logs.std() / math.sqrt(len(logs)))
+            argument = variable.expr.args[0].column if variable.expr.args else None
+            found[argument or variable.name] = float(logs.mean()), float(logs.std() / math.sqrt(len(logs)))
     return found
 
 
@@ -206,19 +231,24 @@ def _unit_fault(name: str, ratio: float) -> Fault:
     return Fault("unlike", f"The values of {name} are about {size} than in earlier drops. Check their unit.")
 
 
-def _quartiles(sample: DropSample) -> Array:
-    """(3, numbers); NaN for a column without values."""
-    ordered = np.sort(sample.numbers, axis=0)
-    present = np.count_nonzero(~np.isnan(ordered), axis=0)
-    return np.take_along_axis(ordered, np.outer([1, 2, 3], present) // 4, axis=0)
+def _heavy(trial: Trial) -> Iterator[Fault]:
+    """A wild weight would make the drop outweigh all the others."""
+    if trial.design.weights and trial.moments:
+        weight = trial.moments.weight / trial.moments.rows
+        usual = max(float(each.block.weights.mean()) for each in trial.earlier)
+        if weight > WILD**2 * usual:
+            name = quoted(trial.design.weights.name)
+            yield Fault(
+                "broken", f"{name} has wild values: its mean is {weight:.4g}, against {usual:.4g} at most so far."
+            )
 
 
 def _swapped(trial: Trial) -> Iterator[Fault]:
     """A column whose values are unlike its own in any recent drop and like another's, which has moved too."""
     if len(trial.new.block) < 30:
         return
-    new = _quartiles(trial.new)
-    earlier = np.array([_quartiles(each) for each in trial.earlier])  # (drops, 3, numbers)
+    new = trial.new.quantiles[1:4]
+    earlier = np.array([each.quantiles[1:4] for each in trial.earlier])  # (drops, 3, numbers)
 
     def distance(a: Array, b: Array) -> Array:
         """Between quartiles, in the wider of the two interquartile ranges."""
@@ -234,6 +264,19 @@ def _swapped(trial: Trial) -> Iterator[Fault]:
                 f"The columns seem to be misaligned: {names[j]} has values like those of {names[k]}. "
                 f"Its median is {new[1, j]:.4g}, against {earlier[-1, 1, j]:.4g} in the last drop.",
             )
+
+
+def _swapped_levels(trial: Trial) -> Iterator[Fault]:
+    """A category whose rows have levels that are new to it, and known to another."""
+    new = trial.new
+    known = trial.yardstick.model.linear.basis.labels.lists
+    names = trial.names[len(trial.design.numeric) :]
+    for f in np.flatnonzero((new.codes < 0).mean(axis=0) > 0.9).tolist():
+        levels = new.block.labels.lists[f].gather(new.block.codes[:, f])
+        for other in np.flatnonzero((new.codes < 0).mean(axis=0) > 0.5).tolist():
+            if levels.n_unique() > 1 and levels.is_in(known[other].to_list()).sum() > 0.9 * len(levels):
+                reason = f"{names[f]} has the levels of {names[other]}, such as {quoted(levels[0])}"
+                yield Fault("broken", f"The columns seem to be misaligned: {reason}.")
 
 
 def _ratio(new: float, earlier: Sequence[float]) -> float:
@@ -265,22 +308,50 @@ def _rescaled_feature(trial: Trial) -> Iterator[Fault]:
         return
     for k, feature in enumerate(trial.yardstick.leading):
         shrinkage = _ratio(new.slopes[k], [each.slopes[k] for each in earlier])
-        growth = new.spreads[k] / max(statistics.median(each.spreads[k] for each in earlier), 1e-300)
         if shrinkage == 1 or feature >= len(trial.design.numeric) or _slope_ratio(new, earlier, k) == 1:
             continue
-        if _is_about(growth, 1 / shrinkage) and _sameness(_column(trial.new, feature))[0] < 0.9:
+        with np.errstate(all="ignore"):  # from the median to each end
+            halves = np.diff(trial.new.quantiles[::2, feature]) / np.diff(trial.usual_quantiles[::2, feature])
+        halves = halves[np.isfinite(halves) & (halves > 0)]
+        if len(halves) and _is_about(statistics.geometric_mean(halves), 1 / shrinkage):
             yield _unit_fault(trial.names[feature], 1 / shrinkage)
 
 
+def _rescaled_log(trial: Trial) -> Iterator[Fault]:
+    """Under a logarithm, a change of unit shifts a column and so the errors. The target must have doubled or halved."""
+    new = trial.new
+    theta = trial.yardstick.model.predictor.theta
+    bias = float(np.median(new.residuals) - np.median([np.median(each.residuals) for each in trial.earlier]))
+    if len(new.block) < 15 or abs(bias) < CLEARLY * winsorised(new.residuals).std() / math.sqrt(len(new.block)):
+        return
+    for j, variable in enumerate((*trial.design.numeric, trial.design.target)):
+        if variable.expr.op in _DECADES:
+            decades = _DECADES[variable.expr.op]
+            shift = float(new.quantiles[2, j] - trial.usual_quantiles[2, j])
+            ratio = _ratio(
+                10 ** (decades * new.quantiles[2, j]),
+                [10 ** (decades * each.quantiles[2, j]) for each in trial.earlier],
+            )
+            is_large = ratio != 1 and (variable is not trial.design.target or not 0.5 < ratio < 2)
+            if is_large and abs(bias + theta[1 + j] * shift) < abs(bias) / 3:
+                yield _unit_fault(quoted(variable.expr.args[0].column or variable.name), ratio)
+
+
 def _rescaled_target(trial: Trial) -> Iterator[Fault]:
-    """The signal and the noise have grown alike."""
+    """The signal, the noise and every quantile have grown alike."""
     earlier = [each.on_prediction for each in trial.earlier if each.on_prediction]
     if not (new := trial.new.on_prediction) or not earlier:
         return
     ratio = _ratio(new.slopes[0], [each.slopes[0] for each in earlier])
     noise = new.noise / max(statistics.median(each.noise for each in earlier), 1e-300)
-    if ratio != 1 and _slope_ratio(new, earlier, 0) != 1 and _is_about(noise, ratio):
-        yield _unit_fault(trial.target, ratio)
+    now = trial.new.quantiles[:, -1]
+    usual = trial.usual_quantiles[:, -1]
+    scale = now @ usual / max(usual @ usual, 1e-300)
+    is_scaled = (
+        _is_about(scale, ratio) and (np.abs(now - scale * usual) <= 0.25 * np.abs(now) + 0.02 * np.ptp(now)).all()
+    )
+    if ratio != 1 and _slope_ratio(new, earlier, 0) != 1 and _is_about(noise, ratio) and is_scaled:
+        yield _unit_fault(trial.target, scale)
 
 
 def _has_fallen(new: Regression, earlier: Sequence[Regression], k: int) -> bool:
@@ -290,7 +361,10 @@ def _has_fallen(new: Regression, earlier: Sequence[Regression], k: int) -> bool:
 def _no_signal(trial: Trial) -> Iterator[Fault]:
     """The target no longer follows the predictions. If other slopes fit it, the world may have changed."""
     earlier = [each.on_prediction for each in trial.earlier if each.on_prediction]
-    if (new := trial.new.on_prediction) and earlier and _has_fallen(new, earlier, 0):
+    if not (new := trial.new.on_prediction) or not earlier or not _has_fallen(new, earlier, 0):
+        return
+    # On a calm day the slope falls too, but so do the errors.
+    if trial.new.typical_rmse > statistics.median(each.typical_rmse for each in trial.earlier):
         usual = statistics.median(each.explained for each in earlier)
         refitted = (trial.new.on_effects or new).explained
         yield Fault(
@@ -332,7 +406,7 @@ def _misfit(trial: Trial) -> Iterator[Fault]:
     if not is_wild and rows * rmse**2 <= (rows * ERROR_LIMIT**2 + WILD**2) * usual**2:
         return
     ordinary = np.abs(new.errors) < 2 * ERROR_LIMIT * usual
-    has_outliers = ordinary.mean() > 0.95 and root_mean_square(new.errors[ordinary]) < 2 * usual
+    has_outliers = len(ordinary) > 0 and ordinary.mean() > 0.5 and root_mean_square(new.errors[ordinary]) < 1.5 * usual
     if is_wild or (has_outliers and not _is_by_level(new)):
         yield Fault("broken", f"{_wildest(trial)} {trial.scores}")
     else:

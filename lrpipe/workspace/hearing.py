@@ -8,13 +8,14 @@ from lrpipe.compute import progress
 from lrpipe.errors import counted, listed, printable
 from lrpipe.workspace.admission import without_namesakes
 from lrpipe.workspace.faults import Fault
-from lrpipe.workspace.judge import WITNESSES, Judge, quarantined
+from lrpipe.workspace.judge import TELLING_ROWS, WITNESSES, Judge, quarantined
 from lrpipe.workspace.manifest import Drop, Manifest
 from lrpipe.workspace.overlaps import Overlaps
+from lrpipe.workspace.plan import SHRUNK
 from lrpipe.workspace.selection import Successors
 
 CUT = 0.5  # a file that keeps under this share of its rows, and has no others, has been cut short
-SHRUNK = 0.1  # under this share, so has one with other rows
+STILL_IN_DOUBT = "It still has rows that were quarantined. Then: "
 
 
 class Hearing:
@@ -52,12 +53,18 @@ class Hearing:
                 self._update(heard)
             self._conclude(drop, [each for each in heard if each.cause == "change"], doubted)
 
+    def keep_out(self, waiting: Sequence[Drop]) -> None:
+        """Drops that overlapped learned rows must not come in just because those have been taken out."""
+        self._update(filter(None, [self._kept_out(drop, self._earlier(drop)) for drop in waiting]))
+
     def rehear(self, waiting: Sequence[Drop]) -> None:
         """Against the drops that are learned now. Those that fail again stay as they are."""
         for drop in waiting:
             earlier = self._earlier(drop)
             sample = self._judge.new_rows(drop, earlier)
             moments = self._judge.scored(drop)[1]
+            if self._kept_out(drop, earlier):
+                continue
             if not (sample and self._judge.fault(drop, moments, sample, [*self._learned, *self.passed], earlier)):
                 self.passed.append(drop)
 
@@ -76,7 +83,8 @@ class Hearing:
             return
         if doubted:  # it has rows that are in doubt, whatever its new ones are like
             now = next(each for each in self.manifest.drops if each.content == doubted.content)
-            drop = replace(drop, state="quarantined", implausible=True, cause=now.cause, reason=now.reason)
+            reason = f"{STILL_IN_DOUBT}{now.reason.removeprefix(STILL_IN_DOUBT)}"
+            drop = replace(drop, state="quarantined", implausible=True, cause=now.cause, reason=reason)
         if drop.state == "quarantined":
             self._update([replace(drop, witnesses=witnesses if drop.cause == "change" else ())])
             self.manifest = without_namesakes(self.manifest, [drop])
@@ -116,20 +124,23 @@ class Hearing:
         for other in self._suspects(drop, taken_out):
             if self._overlaps.is_sketched(other):
                 theirs, ours = self._returning(drop, other, earlier)
-                is_back = theirs == 1 or (max(theirs, ours) >= 0.5 and bool(self._overlaps.related(drop, [other])))
+                # Both may only have learned rows in common.
+                is_shared = bool(self._overlaps.related(drop, [other])) and (not earlier or max(theirs, ours) >= 0.25)
+                is_back = theirs == 1 or is_shared
             else:  # new options, or an earlier release, have left only its first row to know it by
-                is_back = other.first_row == drop.first_row
-                theirs = float(is_back)
+                theirs = ours = float(other.first_row == drop.first_row)
+                is_back = other.first_row in ("", drop.first_row)
             if not is_back:
                 continue
             if other.state == "set aside":
                 self.manifest = without_namesakes(self.manifest, [drop])
                 return replace(drop, state="set aside", reason=other.reason)
-            if other.name == drop.name and theirs == 1:
-                progress.note(f"{printable(drop.name)} has changed, but it has the forgotten rows, so it stays out.")
-                return Drop(drop.name, drop.content, "forgotten", first_row=drop.first_row)
-            reason = f"It has rows of {printable(other.name)}, which was forgotten."
-            return replace(quarantined(drop, Fault("broken", reason)), stored=None)
+            further = drop.rows - self._overlaps.rows(other)
+            if other.name == drop.name and theirs == 1 and not earlier and 0 <= further < TELLING_ROWS:
+                return replace(drop, state="repeated", reason="Its rows were forgotten, and it has hardly any others.")
+            has = "has" if theirs else "may have"
+            reason = f"It {has} rows of {printable(other.name)}, which was forgotten. Take those out of it."
+            return replace(quarantined(drop, Fault("broken", reason)), stored=None if ours > 0.5 else drop.stored)
         return None
 
     def _cut_short(self, drop: Drop, new: Sequence[Drop]) -> Fault | None:

@@ -1,6 +1,6 @@
 """Going back to a version, and how much of the past is kept for that. Nothing here does I/O."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
@@ -10,11 +10,14 @@ from lrpipe.workspace.order import discounts_of
 
 def restored(drop: Drop) -> Drop:
     """Learned again. Without stored rows, it is read again when the window holds it and its file is there."""
-    return replace(drop, state="accepted" if drop.stored else "pruned", reason="", cause="", successors=(), kept=False)
+    return replace(drop, state="accepted" if drop.stored else "pruned", reason="", cause="", kept=False)
 
 
-def as_of(manifest: Manifest, number: int, accepted: Collection[str]) -> Manifest:
-    """With version `number` live, and exactly its `accepted` contents learned, less any that were forgotten."""
+def as_of(manifest: Manifest, number: int, accepted: Collection[str], names: Mapping[str, str]) -> Manifest:
+    """With version `number` live, and exactly its `accepted` contents learned, less any that were forgotten.
+
+    `names` are those of its window's drops, by content. The manifest may have let some of them go.
+    """
 
     def then(drop: Drop) -> Drop:
         match drop.content in accepted, drop.state:
@@ -22,14 +25,16 @@ def as_of(manifest: Manifest, number: int, accepted: Collection[str]) -> Manifes
                 return drop
             case True, _:
                 return drop if drop.state in LEARNED else restored(drop)
-            case False, "accepted" | "pruned" if 0 < drop.since <= number:  # a rollback had brought it back
+            case False, "accepted" | "pruned" if any(each in accepted for each in drop.successors):
                 return replace(drop, state="replaced", reason=f"Version {number} has replaced it.")
             case False, "accepted" | "pruned":
                 return replace(drop, state="set aside", reason=f"The rollback to version {number} undid it.")
             case _:
                 return drop
 
-    return replace(manifest, live=number, drops=tuple(map(then, manifest.drops)))
+    known = {drop.content for drop in manifest.drops}
+    lost = [Drop(name, content, "pruned") for content, name in names.items() if content not in known]
+    return replace(manifest, live=number, drops=(*lost, *map(then, manifest.drops)))
 
 
 def released(manifest: Manifest, needed: Collection[str]) -> Manifest:

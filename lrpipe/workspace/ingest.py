@@ -18,10 +18,11 @@ from lrpipe.readers.parts import FirstRow, Split, keyed, side_key
 from lrpipe.readers.types import planner
 from lrpipe.readers.types.guesses import NO_GUESSES
 from lrpipe.workspace.folder import digest
-from lrpipe.workspace.manifest import Drop, Manifest
+from lrpipe.workspace.manifest import Drop, Manifest, Seen
 from lrpipe.workspace.plan import Arrival, Plan
 from lrpipe.workspace.session import Session
 
+UNREAD = Seen(-1, "", "")  # so that the next run opens the file again
 Results = dict[str, tuple[Drop, Contents | InputError]]  # by content
 
 
@@ -41,13 +42,15 @@ def ingest(session: Session, plan: Plan) -> Plan:
         drop, result = results[arrival.drop.content]
         if not arrival.file.unchanged():
             session.workspace.unfinish(manifest, drop)
-            files.pop(arrival.file.name, None)
+            files[arrival.file.name] = UNREAD
             result = InputError(f"{arrival.file.shown} changed while it was being read. It waits for the next run.")
             progress.note(message_of(result))
         elif isinstance(result, InputError):
-            if isinstance(result, DeniedInput):  # so that the next run opens it again
-                del files[arrival.file.name]
-            arrivals.append(replace(arrival, drop=replace(drop, state="quarantined", reason=message_of(result))))
+            if isinstance(result, DeniedInput):
+                files[arrival.file.name] = UNREAD
+            arrivals.append(
+                replace(arrival, drop=replace(drop, state="quarantined", reason=message_of(result), cause=""))
+            )
         else:
             arrivals.append(replace(arrival, drop=replace(drop, stored=result, period=result.period)))
         if isinstance(result, InputError):
@@ -89,7 +92,7 @@ def _store(
     manifest = replace(plan.manifest, design=design, encoding=plan.manifest.encoding or digest(design, options)[:8])
     plan_memory(engine, design, proposal.levels, session.limit, folded=True)
     split = Split(settings.splitting.seed, settings.splitting.test_size)
-    needs = needs_of([design.target, *design.features])
+    needs = needs_of([design.target, *design.features, *filter(None, [design.weights])])
     profiled = list(dict.fromkeys(name for name, kind in needs if kind in ("number", "exact")))
     opened = parts_by_origin([arrival.file for arrival in arrivals], design, settings.reading, engine, split, guesses)
     names = {arrival.drop.name for arrival in arrivals}

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
 from lrpipe.compute import progress
 from lrpipe.data.stored import StoredDataset
 from lrpipe.design.encoder import NO_TARGET
-from lrpipe.errors import counted, listed, printable
+from lrpipe.errors import counted, listed, printable, quoted
 from lrpipe.fitting.scores import mean_deviance
 from lrpipe.kernels.sampling import GROUPS
 from lrpipe.linalg.block import Block
@@ -24,9 +25,11 @@ from lrpipe.workspace.sample import DropSample, Yardstick
 from lrpipe.workspace.session import Session
 
 RECENT_DROPS = 12
+TELLING_ROWS = 30  # a smaller drop is nothing to measure others by
 NEW_ROWS = 8192  # in the sample of a new drop
 RECENT_ROWS = 2048  # in that of a recent one
 SAMPLE_CELLS = 400_000
+MONTH_SECONDS = 32 * 24 * 3600
 WITNESSES = 3  # deliveries that must show a change before it is learned
 IF_IT_LASTS = f" If {WITNESSES} drops show this, they are learned."
 
@@ -98,15 +101,15 @@ class Judge:
     ) -> Fault | None:
         """`new` are its rows that the `earlier` drops lack. Those are the ones that it repeats or replaces."""
         replaced = {each.content for each in earlier}
-        recent = [each for each in learned if each.stored and each.content not in replaced][-RECENT_DROPS:]
-        recent += [each for each in earlier if each.stored][-RECENT_DROPS:]
+        recent = [each for each in learned if each.stored and each.content not in replaced]
+        recent += [each for each in earlier if each.stored]
+        telling = [each for each in recent if each.stored and each.stored.read >= TELLING_ROWS] or recent
         is_whole = new.rows == drop.rows
-        trial = Trial(self._design, new, self._samples(recent[-RECENT_DROPS:]))
-        if is_whole:
-            trial = Trial(trial.design, new, trial.recent, moments, drop.arrival_rmse)
+        whole = (moments, drop.arrival_rmse) if is_whole else (None, None)
+        trial = Trial(self._design, new, self._samples(telling[-RECENT_DROPS:]), *whole)
         is_correction = len(recent) == 1 and bool(earlier) and earlier[0].arrival_rmse is None
         is_correction = is_correction and not self._overlaps.is_within(earlier[0], [drop])
-        fault = first_fault(trial, is_correction)
+        fault = self._doubled(drop, earlier) or self._postdated(drop, learned) or first_fault(trial, is_correction)
         if not fault and self._yardstick and moments:
             fault = self._too_wide(self._yardstick.model, moments)
             if not fault and (changes := list(_changes(self._yardstick.model, drop, moments))):
@@ -114,6 +117,26 @@ class Judge:
         if fault and not is_whole:
             return Fault(fault.cause, f"In its {counted(new.rows, 'new row')}: {fault.reason}")
         return fault
+
+    def _doubled(self, drop: Drop, earlier: Sequence[Drop]) -> Fault | None:
+        """As when a job that appends has run twice."""
+        if drop.period and all(each.period and each.period.last < drop.period.last for each in earlier):
+            return None
+        if earlier and (count := self._overlaps.doubled_rows(drop, earlier)):
+            return Fault("broken", f"About {count:,} rows that it had before are now in it twice.")
+        return None
+
+    def _postdated(self, drop: Drop, learned: Sequence[Drop]) -> Fault | None:
+        """Dated far in the future, it would keep its place in the window for as long."""
+        middles = [each.period.middle for each in learned if each.period]
+        time = self._design.time
+        if not (time and time.expr.op == "epoch" and drop.period and middles):
+            return None
+        gap = max(max(middles) - min(middles), MONTH_SECONDS)
+        if drop.period.middle <= max(datetime.now(UTC).timestamp(), max(middles) + gap):
+            return None
+        year = datetime.fromtimestamp(drop.period.middle, UTC).year
+        return Fault("broken", f"{quoted(time.name)} lies in the future, in {year}. Check the clock that wrote it.")
 
     def _too_wide(self, model: Fitted, moments: Moments) -> Fault | None:
         """So many new levels that the settings could no longer be met, which would block every later drop."""

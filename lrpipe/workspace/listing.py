@@ -48,7 +48,7 @@ def _as_last_settled(session: Session, files: list[File]) -> list[File]:
     earlier = {
         file: File(file.url, file.name, seen[file.name].size, seen[file.name].stamp)
         for file in busy
-        if file.name in seen
+        if file.name in seen and seen[file.name].content
     }
     return [earlier.get(file, file) for file in files if file in earlier or file not in busy]
 

@@ -51,7 +51,7 @@ class Drop(msgspec.Struct, frozen=True, omit_defaults=True):
     period: Period | None = None
     cause: Cause = ""  # of a quarantine
     witnesses: tuple[str, ...] = ()  # of a change: the deliveries that have shown it
-    successors: tuple[str, ...] = ()  # of a superseded drop, by content
+    successors: tuple[str, ...] = ()  # by content, of a drop that is superseded or was before a rollback
     kept: bool = False  # whether it was replaced on evidence that may mislead, so that only `prune` deletes its rows
 
     @property
@@ -116,8 +116,13 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         old = {drop.content: drop for drop in self.drops if not (last and drop.content in new)}
         return msgspec.structs.replace(self, drops=tuple((old | new).values()))
 
+    def without(self, drops: Iterable[Drop]) -> "Manifest":
+        contents = {drop.content for drop in drops}
+        return msgspec.structs.replace(self, drops=tuple(drop for drop in self.drops if drop.content not in contents))
+
     def sketch_of(self, drop: Drop) -> str:
-        return f"sketches/{drop.content}-{self.encoding}.msgpack"
+        """It depends on the design, but not on how rows are split."""
+        return f"sketches/{drop.content}-{self.design.digest if self.design else ''}"
 
     def folder_of(self, drop: Drop) -> str:
         return f"drops/{drop.content}-{self.encoding}"

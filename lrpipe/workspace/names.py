@@ -11,6 +11,7 @@ Date = tuple[int, int, int]  # year, month and day; 0 for a part that the name l
 
 _BATCH = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
 _PART = re.compile(r"(part|data|chunk)[-_.]?\d+\b", re.IGNORECASE)
+_PERIOD_KEY = re.compile(r"\b(\w*date|dt|ds|day|week|month)=[^/]*$|=\d{4}-?\d\d[^/]*$", re.IGNORECASE)
 _MONTHS = (
     "jan(?:uary|uar|vier)?|enero",
     "feb(?:ruary|ruar|rero)?|f[eé]vrier",
@@ -35,7 +36,8 @@ _FIELDS = {
     "D": r"(?P<day>0[1-9]|[12]\d|3[01])",
     "B": rf"(?<![^\W\d_])(?P<name>{'|'.join(_MONTHS)})(?![^\W\d_])",
     "q": r"(?<![a-z])q(?P<quarter>[1-4])",
-    "w": r"(?:w|wk|kw|week)[-_ ]?(?P<week>[0-5]?\d)",
+    "Q": r"(?P<quarter>[1-4])q",
+    "w": r"(?<![a-z])(?:w|wk|kw|week)[-_ ]?(?P<week>[0-5]?\d)",
     "t": r"(?:\d{4}|\d{6})?",  # a time of day, which the natural order of the names sees to
     "-": _GAP,
     "~": rf"(?:st|nd|rd|th)?,?{_GAP}?",
@@ -59,7 +61,7 @@ _LAYOUTS = (
     "YM",
 )
 _BY_ORDER = {"dmy": ("d-m-Y", "DMY", "d-m-y", "DMy"), "mdy": ("m-d-Y", "MDY", "m-d-y", "MDy"), "ymd": ("y-m-d", "yMD")}
-_LAST_LAYOUTS = ("MY", "d~B~y", "q~y", "d~B", "B~d", "B~y")
+_LAST_LAYOUTS = ("MY", "d~B~y", "q~y", "Q~Y", "Q~y", "d~B", "B~d", "B~y", "w")
 
 
 def _pattern(layout: str) -> re.Pattern[str]:
@@ -90,7 +92,7 @@ def _date_in(name: str, patterns: list[re.Pattern[str]]) -> Date | None:
     if len(fields.get("year", "")) == 2:
         year += 2000 if year < 69 else 1900
     if "week" in fields:
-        return year, 1, 7 * int(fields["week"])
+        return year, *divmod(7 * int(fields["week"]) + 24, 31)
     if "quarter" in fields:
         return year, 3 * int(fields["quarter"]), 0
     named = (i for i, month in enumerate(_MONTHS, 1) if re.fullmatch(month, fields.get("name", ""), re.IGNORECASE))
@@ -112,7 +114,28 @@ def is_in_partition(name: str) -> bool:
     return "=" in posixpath.dirname(name)
 
 
+def may_revise(new: str, old: str) -> bool:
+    """As sales_corrected.csv may sales.csv, or as one write may another in the partition of a date."""
+    if batch_of(new) and batch_of(old):
+        return (
+            batch_of(new) != batch_of(old) and is_in_partition(new) and bool(_PERIOD_KEY.search(posixpath.dirname(new)))
+        )
+    stem = posixpath.basename(old).partition(".")[0]
+    return bool(re.match(rf"{re.escape(stem)}[-_ .(]*[^\W\d_]+[\d)]*\.", posixpath.basename(new)))
+
+
 def feed_of(name: str) -> str:
     """What the names of a series have in common: sales-eu for sales-eu-2024-jan.csv."""
     stem = _pattern("B").sub("", _BATCH.sub("", name)).partition(".")[0]
     return re.sub(r"[\W\d_]+", "", stem)
+
+
+def as_earlier(name: str, version: int) -> str:
+    """For a drop whose name another file has taken. It sorts before that one."""
+    folder, last = posixpath.split(name)
+    stem, dot, ending = last.partition(".")
+    return posixpath.join(folder, f"{stem} (before version {version}){dot}{ending}")
+
+
+def as_given(name: str) -> str:
+    return re.sub(r" \(before version \d+\)", "", name)

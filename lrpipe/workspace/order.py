@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from lrpipe.errors import InputError, listed
 from lrpipe.options.groups import Settings
 from lrpipe.readers.files import name_order
 from lrpipe.workspace.manifest import Drop, Manifest
-from lrpipe.workspace.names import DATE_ORDERS, Date, batch_of, dates_in
+from lrpipe.workspace.names import DATE_ORDERS, Date, as_given, batch_of, dates_in
 
 
 def discounts_of(manifest: Manifest, settings: Settings) -> dict[str, float]:
@@ -51,7 +52,12 @@ def _by_name(drop: Drop) -> tuple[Any, ...]:
     """Random identifiers have no order, so files of one folder that have them go by their arrival."""
     if batch_of(drop.name):
         return name_order(drop.name[: drop.name.rfind("/") + 1]), drop.since, name_order(drop.name)
-    return name_order(drop.name), 0, ()
+    name = as_given(drop.name)
+    return (
+        name_order(re.sub(r"(\.[a-zA-Z]\w*)+$", "", name)),
+        drop.since * (name != drop.name) or math.inf,
+        name_order(name),
+    )
 
 
 def _plausibility(reading: dict[str, Date | None]) -> tuple[int, int]:

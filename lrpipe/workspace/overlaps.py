@@ -1,6 +1,7 @@
 """Which drops share more rows than chance explains, and which rows those are."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -10,7 +11,8 @@ from scipy.special import bdtrc
 from lrpipe.arrays import Array
 from lrpipe.compute import storage
 from lrpipe.compute.engine import read_ahead
-from lrpipe.data.sketch import ALL, Counts, CountsOf, RowsOf, Sketch
+from lrpipe.data.reducers import Reducer, S, accumulated
+from lrpipe.data.sketch import ALL, SHARE, Counts, CountsOf, RowsOf, Sketch, SketchOf
 from lrpipe.linalg.block import Block
 from lrpipe.workspace.folder import Workspace
 from lrpipe.workspace.manifest import Drop, Manifest
@@ -21,7 +23,16 @@ EXACT_ROWS = 4_000_000  # larger drops are compared on a sample of this size
 PROBES = 256  # hashes of each drop that are looked up in all the others
 PROBE_OWNERS = 32  # a hash that more drops have is a common row, and so no clue
 FALSE_LEADS = 5  # in a row, after which a drop's weaker leads are not followed
+MANY_PARTS = 8
+UNION_HASHES = 500_000
 REMOTE_READS = 16
+
+
+def _merged(reducer: Reducer[S], states: Iterable[S]) -> S:
+    """Some at a time, since each merge sorts all that it has."""
+    left = iter(states)
+    groups = iter(lambda: list(itertools.islice(left, 8)), [])
+    return accumulated(reducer, (group[0] if len(group) == 1 else reducer.merge(group) for group in groups))[0]
 
 
 def _chance(small: Sketch, large: Sketch, found: float) -> float:
@@ -98,6 +109,7 @@ class Overlaps:
         self._known = {drop.content: drop for drop in (*others, *new)}
         self._sketch = functools.lru_cache(64)(lambda content: workspace.sketch(manifest, self._known[content]))
         self._counts = functools.lru_cache(3)(self._read_counts)
+        self._union = functools.lru_cache(2)(self._read_union)
         self._related: dict[str, set[str]] = defaultdict(set)
         self._find(new, others)
 
@@ -125,6 +137,27 @@ class Overlaps:
                 self._relate(drop, twin)
         for drop, sketch in self._sketches(new):
             self._follow(drop, sketch, of_all.leads(sketch))
+        if len(new) >= MANY_PARTS and others:
+            self._find_scattered(new, others)
+
+    def _sketch_of_all(self, drops: Sequence[Drop]) -> Sketch | None:
+        sketches = (sketch for _, sketch in self._sketches(drops))
+        first = next(sketches, None)
+        return first and _merged(SketchOf(SHARE * UNION_HASHES), itertools.chain([first], sketches))
+
+    def _find_scattered(self, new: Sequence[Drop], others: Sequence[Drop]) -> None:
+        """Rows that were dealt out among so many new parts that no pair of drops shares enough to show it."""
+        olds = []
+        if all_new := self._sketch_of_all(new):
+            for drop, sketch in self._sketches(others):
+                if _is_beyond_chance(sketch, all_new):
+                    paired = self._sketch_of_all(self.related(drop, new))
+                    unexplained = sketch.whole.less(paired.whole) if paired else sketch.whole
+                    olds += [drop] if unexplained.share_in(all_new.whole) >= 0.5 else []
+        if all_old := self._sketch_of_all(olds):
+            for drop, sketch in self._sketches(new):
+                for old in olds if _is_beyond_chance(sketch, all_old) else ():
+                    self._relate(drop, old)
 
     def _follow(self, drop: Drop, sketch: Sketch, leads: Iterable[Drop]) -> None:
         failures = 0
@@ -163,12 +196,13 @@ class Overlaps:
             return self._workspace.stored(self._manifest, drop).reduce(CountsOf(EXACT_ROWS, drop.rows))
         return sketch.whole if sketch else Counts(np.empty(0, np.uint64), np.empty(0, np.int64))
 
+    def _read_union(self, contents: tuple[str, ...]) -> Counts:
+        return _merged(CountsOf(EXACT_ROWS, 0), map(self._counts, contents))
+
     def beyond(self, drop: Drop, others: Iterable[Drop]) -> Counts:
         """Its rows that the others do not have."""
-        counts = self._counts(drop.content)
-        for other in others:
-            counts = counts.less(self._counts(other.content))
-        return counts
+        contents = tuple(sorted(other.content for other in others))
+        return self._counts(drop.content).less(self._union(contents)) if contents else self._counts(drop.content)
 
     def share_in(self, drop: Drop, others: Iterable[Drop]) -> float:
         left = self.beyond(drop, others)
@@ -178,6 +212,20 @@ class Overlaps:
     def is_within(self, drop: Drop, others: Sequence[Drop]) -> bool:
         """Whether they have all of its rows."""
         return 0 < self.rows(drop) <= sum(map(self.rows, others)) and self.share_in(drop, others) == 1
+
+    def doubled_rows(self, drop: Drop, earlier: Sequence[Drop]) -> int:
+        """How many rows it has more often than these drops do, if that is most of its further rows and no chance."""
+        further = self.beyond(drop, earlier)
+        known = self._union(tuple(sorted(each.content for each in earlier)))
+        doubled = int(further.counts[known.counts_of(further.hashes) == 1].sum())
+        is_clear = doubled >= max(20, 0.8 * further.rows) and len(known.hashes) > 0.5 * known.rows
+        return round(doubled * ALL / further.limit) if is_clear else 0
+
+    def is_extended(self, drop: Drop, others: Sequence[Drop]) -> bool:
+        """Whether they have all its rows but a few corrected ones. A rolling export loses as many as it adds."""
+        rows = self.rows(drop)
+        added = sum(map(self.rows, others)) - rows
+        return rows > 0 <= added and rows * (1 - self.share_in(drop, others)) <= min(rows / 100, added / 10)
 
     def features_return(self, drop: Drop, others: Sequence[Drop]) -> bool:
         """Whether most of its rows, which their features tell apart, are in the others with some target."""

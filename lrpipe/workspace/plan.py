@@ -13,7 +13,10 @@ from lrpipe.errors import InputError, counted, listed, printable, suggestion
 from lrpipe.options.groups import SHAPES_MODEL, SHAPES_ROWS, Settings
 from lrpipe.readers.files import File, name_order, root_of
 from lrpipe.workspace.manifest import LEARNED, SUPERSEDED, Drop, Manifest, Seen
+from lrpipe.workspace.names import as_earlier
 from lrpipe.workspace.order import discounts_of
+
+SHRUNK = 0.1  # nothing with under this share of the rows takes another's place unasked
 
 
 class Request(Struct, frozen=True):
@@ -44,6 +47,7 @@ class Plan(Struct, frozen=True):
     approved: frozenset[str]  # contents that were learned before or that the user accepts, so that no check applies
     skipped: dict[str, str]  # copies, and the drop that each repeats
     gated: bool  # False if the user asked for the change, or the world has shown it to last
+    vanished: frozenset[str] = frozenset()  # contents that a file had at the last run, and none has now
     decided: frozenset[str] = frozenset()  # contents that the check has dealt with
 
 
@@ -70,6 +74,10 @@ def action_for(drop: Drop, file: FileState, reencoding: bool) -> Action:
     """`reencoding` means that new options make all stored rows useless."""
     is_there = file in (FileState.PRESENT, FileState.RETURNED)
     match drop.state, file:
+        case "quarantined" | "set aside", _ if drop.stored and reencoding and is_there:
+            return Action.READ_AGAIN
+        case "quarantined" | "set aside", FileState.GONE if drop.stored and reencoding and not drop.implausible:
+            return Action.REFUSE
         case "forgotten" | "set aside", _:
             return Action.KEEP
         case "replaced" | "repeated", _:
@@ -112,10 +120,11 @@ def plan(manifest: Manifest, listing: Listing, request: Request) -> Plan:
         manifest = _forgetting(manifest, named(manifest, listing, request.forget))
         gated = False
     manifest = _revived(manifest, request.settings, holders)
-    kept, arrivals, again = _sort_out(manifest, listing, holders)
+    kept, arrivals, again = _sort_out(manifest, listing, holders, approved)
     files = {file.name: Seen(file.size, file.stamp, listing.contents[file.name]) for file in listing.files}
+    vanished = frozenset(seen.content for seen in manifest.files.values()) - holders.keys()
     manifest = replace(manifest, drops=tuple(kept), files=files)
-    return Plan(manifest, arrivals, holders, frozenset(approved | again), skipped, gated)
+    return Plan(manifest, arrivals, holders, frozenset(approved | again), skipped, gated, vanished)
 
 
 def changed_options(before: Settings, after: Settings, names: Sequence[str]) -> list[str]:
@@ -137,7 +146,7 @@ def _renamed(manifest: Manifest, listing: Listing, request: Request, holders: di
     """With each drop under the name that its file now has.
 
     Names are relative to DATA. So under another DATA, those that stay behind get names like ../2023/sales.csv,
-    unless most are there again, as when the folder has moved.
+    unless most are there again, as when the folder has moved. A drop whose file had left yields its name.
     """
     in_place = sum(listing.contents.get(drop.name) == drop.content for drop in manifest.learned)
     old = new = ""
@@ -148,9 +157,15 @@ def _renamed(manifest: Manifest, listing: Listing, request: Request, holders: di
     def name_of(drop: Drop) -> str:
         if listing.contents.get(drop.name) == drop.content:
             return drop.name
-        if drop.content in holders:
-            return holders[drop.content].name
-        return drop.name if old == new else posixpath.relpath(f"/{old}/{drop.name}", f"/{new}")
+        if holder := holders.get(drop.content):
+            # A copy that stood beside it, such as latest.csv, may be overwritten with other rows.
+            seen = manifest.files.get(holder.name)
+            is_old_copy = old == new and seen and seen.content == drop.content and drop.name not in listing.contents
+            return drop.name if is_old_copy else holder.name
+        if old != new:
+            return posixpath.relpath(f"/{old}/{drop.name}", f"/{new}")
+        is_reused = drop.state in LEARNED and drop.name in listing.contents and drop.name not in manifest.files
+        return as_earlier(drop.name, manifest.next_version) if is_reused else drop.name
 
     return replace(manifest, drops=tuple(replace(drop, name=name_of(drop)) for drop in manifest.drops))
 
@@ -178,29 +193,31 @@ def _revived(manifest: Manifest, settings: Settings, holders: dict[str, File]) -
 
 
 def _sort_out(
-    manifest: Manifest, listing: Listing, holders: dict[str, File]
+    manifest: Manifest, listing: Listing, holders: dict[str, File], approved: set[str]
 ) -> tuple[list[Drop], list[Arrival], set[str]]:
     """The drops that need no reading, the files to read, and the contents of those that are read again."""
     reencoding = not manifest.encoding
     learned = {drop.content: drop.state in LEARNED for drop in manifest.drops}
+    rows = {drop.content: drop.rows for drop in manifest.drops}
     arrivals = {content: Arrival(file, Drop(file.name, content, "accepted")) for content, file in holders.items()}
     kept = []
     again = set()
     lost = []
     for drop in manifest.drops:
-        content = listing.contents.get(drop.name, "")
-        action = action_for(drop, _file_state(drop, content, manifest.files.get(drop.name), learned), reencoding)
+        name = drop.name if drop.name in listing.contents or drop.content not in holders else holders[drop.content].name
+        content = listing.contents.get(name, "")
+        action = action_for(drop, _file_state(drop, content, manifest.files.get(name), learned), reencoding)
         match action:
             case Action.KEEP | Action.REPLACE:
-                if action is Action.REPLACE:
-                    drop = replace(drop, state="replaced", successors=(content,))
+                if action is Action.REPLACE and (reencoding or rows[content] >= SHRUNK * drop.rows):
+                    drop = replace(drop, state="replaced", successors=(content,), kept=content not in approved)
                 kept.append(replace(drop, stored=None) if reencoding else drop)
                 arrivals.pop(drop.content, None)
             case Action.DELETE:
                 pass
             case Action.READ_AGAIN:
                 arrivals[content] = Arrival(holders[content], replace(drop, content=content, stored=None))
-                again.add(content)
+                again |= {content} if drop.state == "accepted" else set()
             case Action.REFUSE:
                 lost.append(drop.name)
     if lost:

@@ -94,7 +94,8 @@ def commit(
     """
     workspace = session.workspace
     before = session.before
-    manifest = manifest or released(plan.manifest, [drop.content for drop in before.drops if drop.stored])
+    once_learned = [drop.content for drop in before.drops if drop.state in (*LEARNED, "replaced")]
+    manifest = manifest or released(plan.manifest, once_learned)
     forgotten = manifest.forgotten - before.forgotten
     for drop in (drop for drop in before.drops if drop.content in forgotten and drop.stored):
         workspace.sketch(before, drop)  # a drop of format version 1 has none yet
@@ -133,7 +134,7 @@ def _outcome(session: Session, plan: Plan, manifest: Manifest, shown: Published)
     was = {drop.content: drop.state for drop in session.before.drops}
     changed = [drop for drop in plan.manifest.drops if drop.state != was.get(drop.content)]
     added = [drop for drop in changed if drop.state == "accepted" and was.get(drop.content) != "pruned"]
-    window = discounts_of(manifest, session.settings)
+    window = discounts_of(manifest, session.settings) if added else {}
     for name, original in plan.skipped.items():
         progress.note(f"Skipped {printable(name)}: it has the same content as {printable(original)}.")
     repeated = [drop for drop in plan.manifest.drops if drop.state == "repeated" and drop.content in plan.decided]

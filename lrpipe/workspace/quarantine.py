@@ -32,7 +32,8 @@ def check_drops(session: Session, plan: Plan) -> Plan:
     # Until a new drop is taken, it is in the manifest as quarantined with no reason.
     manifest = manifest.with_drops(replace(drop, state="quarantined") for drop in new)
     plan = replace(plan, manifest=manifest, arrivals=[], decided=plan.decided | undecided)
-    if not new and not (session.request.forget and manifest.waiting):
+    may_clear_up = plan.vanished and any(drop.cause == "overlap" for drop in manifest.waiting)
+    if not (new or may_clear_up or (session.request.forget and manifest.waiting)):
         return plan
     with progress.timed(session.seconds, "ingest"):
         plan = _decided(session, plan, new)
@@ -51,15 +52,16 @@ def _decided(session: Session, plan: Plan, new: Sequence[Drop]) -> Plan:
     judge = Judge(session, plan.manifest, overlaps)
 
     def hearing_of(drops: Sequence[Drop]) -> Hearing:
-        selector = Selector(plan.manifest.learned, overlaps, plan.holders, plan.approved)
-        return Hearing(plan.manifest, judge, overlaps, selector.rewritten(drops))
+        return Hearing(plan.manifest, judge, overlaps, Selector(plan, overlaps).rewritten(drops))
 
     hearing = hearing_of(new)
     hearing.hear(new, plan.approved)
+    hearing.keep_out([drop for drop in plan.manifest.waiting if drop.cause == "overlap" and drop.stored])
     plan = replace(plan, manifest=hearing.manifest, gated=plan.gated and not hearing.has_found_lasting_change)
     plan, have_rows_left = admit(plan, hearing.passed, overlaps)
     doubtful = [drop for drop in plan.manifest.waiting if drop.cause in ("unlike", "change") and drop.stored]
-    if doubtful and (have_rows_left or session.request.forget):  # what they differed from may be gone
+    have_rows_left |= any(drop.content in plan.manifest.forgotten for drop in session.before.learned)
+    if doubtful and have_rows_left:  # what they differed from may be gone
         hearing = hearing_of(doubtful)
         hearing.rehear(doubtful)
         plan = admit(plan, hearing.passed, overlaps)[0]

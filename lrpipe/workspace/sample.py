@@ -65,7 +65,7 @@ class Yardstick:
         self.leading: list[int] = np.argsort(-self.variances, kind="stable")[:EFFECTS].tolist()
         self.target_spread = float(spreads[basis.target])
         scores = [each.rmse for each in (published.record.test, published.record.cross_validation) if each]
-        self.rmse = max(model.rmse, 1e-6 * self.target_spread, *scores)
+        self.rmse = max(model.rmse, 1e-6 * self.target_spread, min(scores, default=0))  # one outlier inflates one score
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,9 +184,21 @@ class DropSample:
         rows, residuals = self._answerable
         return _regress(predictors[rows], self.predictions[rows] + residuals)
 
-    @property
+    @functools.cached_property
     def rmse(self) -> float:
         return root_mean_square(self.errors)
+
+    @functools.cached_property
+    def typical_rmse(self) -> float:
+        """Which a few wild rows do not move."""
+        return root_mean_square(winsorised(self.errors)) if len(self.errors) else 0.0
+
+    @functools.cached_property
+    def quantiles(self) -> Array:
+        """(5, numbers): at 10, 25, 50, 75 and 90%. NaN for a column without values."""
+        ordered = np.sort(self.numbers, axis=0)  # missing values sort last
+        present = np.count_nonzero(~np.isnan(ordered), axis=0)
+        return np.take_along_axis(ordered, np.outer([10, 25, 50, 75, 90], present) // 100, axis=0)
 
     def level_means(self, residuals: Array, factor: int) -> Array:
         """(levels + 1,): the mean of these residuals for each known level with enough rows, and 0 for the others."""

@@ -2,14 +2,15 @@
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lrpipe.errors import listed
 from lrpipe.readers.files import name_order
 from lrpipe.workspace.manifest import Drop
-from lrpipe.workspace.names import batch_of, is_in_partition, is_part
+from lrpipe.workspace.names import as_given, batch_of, is_in_partition, is_part, may_revise
 from lrpipe.workspace.overlaps import Overlaps, are_apart
+from lrpipe.workspace.plan import Plan
 
 Successors = dict[str, list[Drop]]  # by content
 
@@ -20,6 +21,7 @@ class Selection:
     replaced: Successors = field(default_factory=dict)  # learned drops, and those that take their place
     repeated: Successors = field(default_factory=dict)  # new drops, and those that have all their rows
     unclear: dict[str, str] = field(default_factory=dict)  # new drops, and why they must wait
+    revised: dict[str, str] = field(default_factory=dict)  # likewise, where no further file can clear it up
 
 
 def _by_folder(drops: Sequence[Drop]) -> dict[str, list[Drop]]:
@@ -30,15 +32,12 @@ def _by_folder(drops: Sequence[Drop]) -> dict[str, list[Drop]]:
 
 
 class Selector:
-    """`present` are the contents that DATA's files now hold, and `approved` those that the user has let in."""
-
-    def __init__(
-        self, learned: Sequence[Drop], overlaps: Overlaps, present: Collection[str], approved: Collection[str]
-    ) -> None:
-        self._learned = learned
+    def __init__(self, plan: Plan, overlaps: Overlaps) -> None:
+        self._learned = plan.manifest.learned
         self._overlaps = overlaps
-        self._present = present
-        self._approved = approved
+        self._present = plan.holders
+        self._vanished = plan.vanished
+        self._approved = plan.approved
 
     def rewritten(self, new: Sequence[Drop]) -> Successors:
         """The learned drops that these are later states of, whatever rows they hold."""
@@ -60,20 +59,23 @@ class Selector:
         before = _by_folder(self._learned)
         folders = []
         for folder, parts in _by_folder([drop for drop in new if drop.rows and is_part(drop.name)]).items():
-            olds = before.get(folder, [])
+            batches = {batch_of(part.name) for part in parts} - {None}
+            olds = [old for old in before.get(folder, []) if batch_of(old.name) not in batches]
             if olds and all(is_part(old.name) and old.content not in self._present for old in olds):
                 folders.append(([old for old in olds if not all(are_apart(old, part) for part in parts)], parts))
         return folders
 
     def select(self, new: Sequence[Drop]) -> Selection:
-        unclear = self._revised(new)
+        revised = self._revised(new)
+        new = [drop for drop in new if drop.content not in revised]
+        unclear = self._beside_their_source(new)
         while True:
             taken = self._disjoint([drop for drop in new if drop.content not in unclear])
             replaced, clashes = self._make_room(taken)
             if not clashes:
                 break
             unclear |= clashes
-        selection = Selection(taken, replaced)
+        selection = Selection(taken, replaced, revised=revised)
         final = [*(old for old in self._learned if old.content not in replaced), *taken]
         contents = {drop.content for drop in taken}
         for drop in (drop for drop in new if drop.content not in contents):
@@ -85,16 +87,36 @@ class Selector:
         return selection
 
     def _revised(self, new: Sequence[Drop]) -> dict[str, str]:
-        """Parts that have the features of the vanished ones and other targets: a correction, or a panel's next rows."""
+        """Files with the features of vanished ones and other targets: a correction, or a panel's next rows."""
         rewritten = self.rewritten(new)
+        vacated = {old.content for olds, _ in self._vacated(new) for old in olds}
+        parts = _by_folder([drop for drop in new if is_part(drop.name)])
+        namesakes = {drop.name: drop for drop in new}
+        corrected = defaultdict(list)
+        for old in (old for old in self._learned if old.content not in self._present and old.content not in rewritten):
+            heirs = [namesakes[name]] if (name := as_given(old.name)) in namesakes else []
+            if is_part(old.name) and (old.content in vacated or old.content in self._vanished):
+                heirs = parts.get(posixpath.dirname(old.name), [])
+            heirs = [heir for heir in heirs if heir.content not in self._approved and not are_apart(old, heir)]
+            if heirs and not self._overlaps.related(old, heirs) and self._overlaps.features_return(old, heirs):
+                for heir in heirs:
+                    corrected[heir.content].append(old)
+        return {content: _revision(olds) for content, olds in corrected.items()}
+
+    def _beside_their_source(self, new: Sequence[Drop]) -> dict[str, str]:
+        """The same for a file that is named as a revision is, or a part beside others in one date's partition.
+
+        The old part may be about to go, and then this one replaces it.
+        """
+        rewritten = self.rewritten(new)
+        folders = _by_folder([old for old in self._learned if old.content not in rewritten])
         unclear = {}
-        for olds, parts in self._vacated(new):
-            olds = [old for old in olds if old.content not in rewritten and self._overlaps.features_return(old, parts)]
-            for part in (part for part in parts if olds and part.content not in self._approved):
-                unclear[part.content] = (
-                    f"It has the features of {_names(olds)}, now gone, with other targets. If it corrects those rows, "
-                    "forget them and then accept it. If its rows are later ones, --time tells them apart."
-                )
+        for drop in (drop for drop in new if drop.content not in self._approved):
+            olds = folders.get(posixpath.dirname(drop.name), [])
+            olds = [old for old in olds if may_revise(drop.name, old.name) and not are_apart(old, drop)]
+            olds = [old for old in olds if not self._overlaps.related(old, new)]
+            if olds := [old for old in olds if self._overlaps.features_return(old, [drop])]:
+                unclear[drop.content] = _revision(olds)
         return unclear
 
     def _disjoint(self, new: Sequence[Drop]) -> list[Drop]:
@@ -111,9 +133,8 @@ class Selector:
         for drop in sorted(new, key=preference):
             holders = self._overlaps.related(drop, staying)
             rivals = self._overlaps.related(drop, taken)
-            takes_over = any(
-                old.content not in self._present and self._overlaps.is_within(old, [drop]) for old in holders
-            )
+            are_gone = all(old.content not in self._present for old in holders)
+            takes_over = are_gone and drop.rows == sum(map(self._overlaps.rows, holders))
             if self._overlaps.is_within(drop, rivals if takes_over else [*holders, *rivals]):
                 continue
             if not rivals or drop.content in self._approved:
@@ -127,7 +148,7 @@ class Selector:
         clashes: dict[str, str] = {}
         for old in (old for old in self._learned if old.content not in replaced):
             holders = self._overlaps.related(old, taken)
-            if holders and self._overlaps.is_within(old, holders):
+            if holders and self._overlaps.is_extended(old, holders):
                 replaced[old.content] = holders
             else:
                 clashes |= {
@@ -136,12 +157,21 @@ class Selector:
         return replaced, clashes
 
     def _shares(self, drop: Drop, others: Sequence[Drop]) -> str:
-        share = min(max(self._overlaps.share_in(drop, others), 0.01), 0.99)
+        shared = round(drop.rows * self._overlaps.share_in(drop, others))
+        theirs = sum(map(self._overlaps.rows, others))
+        names = _names(others) or "other drops"
         return (
-            f"About {share:.0%} of its rows are in {_names(others) or 'another new drop'} too, but not all of those. "
+            f"About {shared:,} of its {drop.rows:,} rows are among the {theirs:,} of {names}. "
             "Export it without those rows; or, if it supersedes the other, forget that and then accept it. "
             "Accepting it by itself learns the shared rows twice."
         )
+
+
+def _revision(olds: Sequence[Drop]) -> str:
+    return (
+        f"It has the features of {_names(olds)}, with other targets. If it corrects those rows, forget them and "
+        "then accept it. If its rows are later ones, --time tells them apart."
+    )
 
 
 def _names(drops: Sequence[Drop]) -> str:

@@ -44,10 +44,12 @@ def inputs_of(manifest: Manifest, settings: Settings) -> str:
     return digest(manifest.encoding, options, sorted(discounts_of(manifest, settings).items()))
 
 
-def is_current(plan: Plan, settings: Settings, live: Record) -> bool:
+def is_current(session: Session, plan: Plan, live: Record) -> bool:
     """Whether the inputs are those of the newest version, or of the last rollback."""
     manifest = plan.manifest
-    if (manifest.settled or manifest.versions[-1].inputs) != inputs_of(manifest, settings):
+    if plan.gated and manifest.learned == session.before.learned:  # however another release has ordered them
+        return True
+    if (manifest.settled or manifest.versions[-1].inputs) != inputs_of(manifest, session.settings):
         return False
     return plan.gated or manifest.forgotten.isdisjoint(drop.content for drop in live.drops)
 
@@ -59,7 +61,7 @@ def merge_window(session: Session, plan: Plan) -> Window:
     discounts = discounts_of(manifest, session.settings)
     if lost := [drop for drop in manifest.learned if drop.state == "pruned" and discounts.pop(drop.content, 0)]:
         progress.note(
-            f"The window lacks {listed(drop.name for drop in lost)}: neither their rows nor their files are left."
+            f"The window lacks {listed(drop.name for drop in lost)}: put the files back, or `lrpipe forget` them."
         )
     # If no drop has a row, training needs them all to say where the rows went.
     discounts = discounts or {drop.content: 1.0 for drop in manifest.accepted}

@@ -19,6 +19,8 @@ BROKEN = {
     "29 wild rows": (lambda f: f[:29].eval("y = y * 100"), '"y" are about'),
     "2 wild rows": (lambda f: f[:2].eval("y = y * 100"), '"y" has wild values'),
     "a sentinel": (lambda f: f.assign(b=f.b.where(f.index % 200 > 0, 999)), '"b" has wild values, as far as 999'),
+    "many sentinels": (lambda f: f.assign(y=f.y.where(f.index % 10 > 0, -50)), '"y" has wild values, as far as -50'),
+    "half zero": (lambda f: f.assign(a=f.a * (f.index % 2)), '"a" has gone dead: it is 0 in 50%'),
     "kilometres": (lambda f: f.eval("a = a * 1.609"), '"a" are about 1.6 times larger'),
     "pounds": (lambda f: f.eval("y = y * 2.2"), '"y" are about 2.'),
     "cents": (lambda f: f.eval("y = y * 100"), "Check their unit"),
@@ -36,6 +38,32 @@ def test_a_broken_feed_waits_however_long_it_lasts(kind):
     assert (drops["added"], drops["waiting"]) == (["6.csv"], ["3.csv", "4.csv", "5.csv"])
     assert words in drops["reasons"]["3.csv"]
     assert_learned(*map(rows, (0, 1, 2, 6)))
+
+
+@pytest.mark.parametrize("kind", ["null", "constant target", "filtered"])
+def test_a_tiny_drop_switches_no_check_off(kind):
+    start(where="a > -40"), arrives(rows(3, 1), "3.csv"), arrives(rows(4, 2).assign(a=-99), "4.csv")
+    assert arrives(BROKEN[kind][0](rows(5)), "5.csv")["drops"]["quarantined"] == ["5.csv"]
+
+
+def logged(seed):
+    frame = rows(seed).eval("x = exp(a / 2)").eval("z = exp(y / 10)").assign(w=1 + seed)
+    return frame.assign(g=np.resize(["p", "q"], 1000), h=np.resize(["r", "s", "t"], 1000))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda f: f.eval("x = x * 1.609"), '"x" are about 1.'),
+        (lambda f: f.eval("z = z * 7.8"), '"z" are about 7.'),
+        (lambda f: f.rename(columns={"g": "h", "h": "g"}), '"g" has the levels of "h"'),
+        (lambda f: f.assign(w=f.w.where(f.index > 0, 1e9)), '"w" has wild values'),
+    ],
+)
+def test_faults_under_logarithms_in_categories_and_in_weights(change, words):
+    write(logged(0), "data/0.csv"), run(formula="log(z) ~ log(x) + b + g + h", weights="w")
+    assert words in arrives(change(logged(1)), "1.csv")["drops"]["reasons"]["1.csv"]
+    assert arrives(logged(1), "1.csv")["drops"]["waiting"] == []
 
 
 def test_the_taxi_months_pass_and_their_broken_forms_do_not(reference):
@@ -139,6 +167,8 @@ def test_a_drop_that_held_a_version_makes_way_for_good_ones():
     result = arrives(rows(3), "3.csv")
     assert (result["status"], result["drops"]["quarantined"]) == ("published", ["2.csv"])
     assert_learned(rows(0), rows(1), rows(3))
+    arrives(rows(4)[["a"]], "junk.csv")
+    assert retrain(forget="junk.csv")["drops"]["waiting"] == ["2.csv"]
 
 
 def test_a_wild_drop_that_got_in_blocks_no_good_one():

@@ -96,3 +96,27 @@ def test_the_window_follows_the_time_column(time):
     assert_learned(rows(2), rows(3))
     result = arrives(rows(4).assign(t=time.format(1)), "z.csv")
     assert (result["status"], result["drops"]["outside_window"]) == ("unchanged", ["z.csv"])
+
+
+def test_a_second_rollback_does_not_return_to_what_the_first_undid():
+    start(2), arrives(rows(2), "2.csv"), rollback(), arrives(rows(3), "3.csv")
+    assert rollback() == {"version": 1, "set_aside": ["2.csv", "3.csv"]}
+    rollback(2), os.remove("data/2.csv")
+    assert rollback(3)["set_aside"] == ["2.csv"]
+
+
+def test_new_options_read_waiting_drops_again_and_leave_them_waiting():
+    (
+        start(2),
+        arrives(rows(2), "2.csv"),
+        rollback(),
+        arrives(rows(3, shift=4), "3.csv"),
+        arrives(rows(4, shift=4), "4.csv"),
+    )
+    assert run(seed=3)["drops"]["waiting"] == ["2.csv", "3.csv", "4.csv"]
+    assert arrives(rows(5, shift=4), "5.csv")["drops"]["waiting"] == ["2.csv"]
+
+
+def test_a_drop_from_the_future_does_not_take_the_window():
+    write(rows(0).assign(t="2024-01-15"), "data/0.csv"), run(formula="y ~ a + b", time="t", window=1)
+    assert "in 2173" in arrives(rows(1).assign(t="2173-02-15"), "1.csv")["drops"]["reasons"]["1.csv"]

@@ -31,6 +31,9 @@ SERIES = [
     "100131.csv 100132.csv 100201.csv 100299.csv",
     "decks_1.csv market_2.csv",
     "2024-01-31T2300.csv 2024-02-01T0100.csv 2024-02-01T0900.csv",
+    "week51.csv week52.csv week1.csv",
+    "4Q23.csv 1Q24.csv",
+    "sales.csv sales(1).csv sales(2).csv",
     "../2023/sales.csv sales.csv",
 ]
 

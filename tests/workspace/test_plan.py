@@ -31,13 +31,13 @@ ACTIONS = """
     pruned       no          KEEP        KEEP        KEEP    KEEP        REPLACE       KEEP
     pruned       yes         KEEP        KEEP        KEEP    KEEP        REPLACE       KEEP
     implausible  no          KEEP        KEEP        KEEP    KEEP        DELETE        KEEP
-    implausible  yes         KEEP        KEEP        KEEP    KEEP        DELETE        KEEP
+    implausible  yes         READ_AGAIN  READ_AGAIN  KEEP    KEEP        DELETE        KEEP
     overlapping  no          KEEP        KEEP        KEEP    KEEP        DELETE        KEEP
-    overlapping  yes         DELETE      DELETE      DELETE  DELETE      DELETE        DELETE
+    overlapping  yes         READ_AGAIN  READ_AGAIN  REFUSE  DELETE      DELETE        DELETE
     unreadable   no          KEEP        DELETE      DELETE  DELETE      DELETE        DELETE
     unreadable   yes         DELETE      DELETE      DELETE  DELETE      DELETE        DELETE
     aside        no          KEEP        KEEP        KEEP    KEEP        KEEP          KEEP
-    aside        yes         KEEP        KEEP        KEEP    KEEP        KEEP          KEEP
+    aside        yes         READ_AGAIN  READ_AGAIN  REFUSE  KEEP        KEEP          KEEP
     replaced     no          KEEP        DELETE      KEEP    KEEP        KEEP          KEEP
     replaced     yes         KEEP        DELETE      KEEP    KEEP        KEEP          KEEP
     forgotten    no          KEEP        KEEP        KEEP    KEEP        KEEP          KEEP
@@ -93,7 +93,7 @@ CASES = {
     "forgotten and renamed": ("forgotten", "c=A", {}, "c=A:forgotten b=B:accepted+", ""),
     "new penalty": ("accepted", "", {"alpha": 1}, "a=A:accepted+ b=B:accepted+", ""),
     "new seed": ("accepted", "a=C b=B", {"seed": 1}, "", "a=C! b=B!"),
-    "new seed, implausible": ("implausible", "a=A b=B", {"seed": 1}, "a=A:quarantined", "b=B!"),
+    "new seed, implausible": ("implausible", "a=A b=B", {"seed": 1}, "", "a=A b=B!"),
     "new seed, unreadable": ("unreadable", "a=A b=B", {"seed": 1}, "", "a=A b=B!"),
     "accept stored": ("implausible", "", {"accept": "a"}, "a=A:accepted+ b=B:accepted+", ""),
     "accept forgotten": ("forgotten", "a=A", {"accept": "data/a"}, "b=B:accepted+", "a=A!"),

@@ -65,8 +65,8 @@ def test_a_small_part_of_a_large_drop_is_known_and_a_few_further_rows_are_not_lo
 def test_exports_that_overlap_wait_and_say_why():
     start()
     result = arrives(pd.concat([rows(2)[900:], rows(3)[:900]]), "3.csv")
-    assert "About 10% of its rows are in 2.csv" in result["drops"]["reasons"]["3.csv"]
-    retrain(forget="2.csv")
+    assert "About 100 of its 1,000 rows are among the 1,000 of 2.csv" in result["drops"]["reasons"]["3.csv"]
+    assert retrain(forget="2.csv")["drops"]["waiting"] == ["3.csv"]
     assert retrain(accept="3.csv")["model"]["rows"] == 3000
 
 
@@ -221,4 +221,66 @@ def test_a_forgotten_file_stays_out_as_it_grows_or_comes_in_another_form(caplog)
     assert states()["1.csv"] == "forgotten"
     assert "forgotten" in arrives(rows(1)[::-1], "other.parquet")["drops"]["reasons"]["other.parquet"]
     assert len(os.listdir("ws/drops")) == 3
+    run(seed=3)
+    assert "1.csv" in arrives(pd.concat([rows(1), rows(9, 200)]), "1.csv")["drops"]["waiting"]
     assert arrives(rows(1).eval("y = y + 0.1"), "1.csv")["drops"]["added"] == ["1.csv"]
+
+
+def test_a_daily_copy_under_one_name_takes_no_rows_away():
+    for i in range(3):
+        write(rows(i), "data/latest.csv"), write(rows(i), f"data/2024-0{i + 1}.csv")
+        run(target="y", test_size=0), os.remove(f"data/2024-0{i + 1}.csv"), retrain()
+    assert_learned(*map(rows, range(3)))
+
+
+def test_an_inbox_may_use_a_name_again_once_the_file_has_left():
+    for i in range(3):
+        write(rows(i), "data/today.csv"), run(target="y", test_size=0, window=2), os.remove("data/today.csv"), retrain()
+    assert_learned(rows(1), rows(2))
+    assert "other targets" in arrives(rows(2).eval("y = y + 0.1"), "today.csv")["drops"]["reasons"]["today.csv"]
+
+
+@pytest.mark.parametrize("name", ["1_corrected.csv", "1 v2.parquet"])
+def test_a_revision_under_a_longer_name_is_unclear(name):
+    start()
+    assert "features of 1.csv" in arrives(rows(1).eval("y = y + 0.1"), name)["drops"]["reasons"][name]
+    retrain(forget="1.csv"), retrain(accept=name)
+    assert_learned(rows(0), rows(1).eval("y = y + 0.1"), rows(2))
+
+
+def test_a_corrected_part_waits_until_the_old_one_has_gone():
+    old = write(rows(0), f"data/day=1/{'a' * 32}-0.parquet")
+    run(formula="y ~ a + b", test_size=0)
+    corrected = rows(0).eval("y = y + 0.1")
+    assert len(arrives(corrected, f"day=1/{'b' * 32}-0.parquet")["drops"]["waiting"]) == 1
+    os.remove(old), retrain()
+    assert_learned(corrected)
+
+
+def test_rows_dealt_out_anew_among_many_parts_count_once():
+    everything = rows(0, 20_000)
+    olds = spark(everything, 60)
+    (
+        run(target="y", test_size=0),
+        [os.remove(name) for name in olds],
+        spark(everything.sample(frac=1, random_state=0), 59),
+    )
+    assert retrain()["drops"]["waiting"] == []
+    assert_learned(everything)
+
+
+def test_a_longer_export_may_correct_a_few_rows():
+    start(1)
+    longer = pd.concat([rows(0), rows(1)], ignore_index=True)
+    longer.loc[5, "y"] += 1
+    assert arrives(longer, "longer.csv")["drops"]["replaced"] == ["0.csv"]
+
+
+def test_a_file_that_gains_a_copy_of_its_rows_waits():
+    start()
+    assert "1,000 rows that it had before" in arrives(pd.concat([rows(1)] * 2), "1.csv")["drops"]["reasons"]["1.csv"]
+
+
+def test_a_copy_of_a_few_rows_replaces_no_large_drop():
+    start(), arrives(rows(3, 5), "3.csv"), shutil.copy("data/3.csv", "data/1.csv")
+    assert retrain()["model"]["rows"] == 3005

@@ -135,16 +135,19 @@ class Feed:
             action = retrain
         if self.random.random() < 0.2:
             with self.crashing():
-                action()
+                self.attempt(action)
             self.remember()
             self.check()
             action = retrain
+        self.attempt(action)
+        self.remember()
+        self.check()
+
+    def attempt(self, action):
         try:
             action()
         except lrpipe.InputError as error:
             assert "no drop to learn from" in str(error) or "no longer has the files" in str(error)
-        self.remember()
-        self.check()
 
     def check(self):
         workspace = Workspace("ws")
@@ -154,7 +157,7 @@ class Feed:
         assert len(listed) == len(live)
         learned = pd.concat(self.known[drop.content] for drop in live)
         assert not learned.duplicated().any()
-        assert not pd.concat([rows(0, 0), *(self.known[drop.content] for drop in manifest.learned)]).duplicated().any()
+        assert not pd.concat([rows(0, 0), *(self.known[drop.content] for drop in manifest.accepted)]).duplicated().any()
         matrix = np.column_stack([np.ones(len(learned)), learned.a, learned.b])
         expected = matrix @ np.linalg.lstsq(matrix, learned.y)[0]
         np.testing.assert_allclose(lrpipe.load("ws").predict(learned), expected, atol=1e-7)
