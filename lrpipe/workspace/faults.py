@@ -94,6 +94,7 @@ def first_fault(trial: Trial, is_correction: bool = False) -> Fault | None:
                 _no_signal,
                 _misfit,
                 _moved_slope,
+                _far_out,
             ]
     return next((fault for rule in rules for fault in rule(trial)), None)
 
@@ -415,6 +416,17 @@ def _misfit(trial: Trial) -> Iterator[Fault]:
         )
 
 
+def _far_out(trial: Trial) -> Iterator[Fault]:
+    """Where a feature's slope is small, wild values hardly show in the errors. Once learned, they would decide it."""
+    predictor = trial.yardstick.model.predictor
+    ends = _ends(trial)
+    for j in range(len(trial.design.numeric) if trial.yardstick.model.rows >= 1000 else 0):
+        low, high = predictor.low[j], predictor.high[j]
+        beyond = np.array([low - ends[0, j], ends[1, j] - high])
+        if low <= trial.new.quantiles[2, j] <= high and beyond.max() > WILD**2 * (high - low) > 0:
+            yield Fault("broken", _wild_value(trial, j, ends[beyond.argmax(), j]))
+
+
 def _is_by_level(sample: DropSample) -> bool:
     """Whether some levels of one category have moved as a whole."""
     residuals = sample.residuals
@@ -423,17 +435,26 @@ def _is_by_level(sample: DropSample) -> bool:
     return min(left, default=math.inf) < root_mean_square(residuals) / 2
 
 
+def _ends(trial: Trial) -> Array:
+    """(2, numbers): the least and the greatest values."""
+    if trial.moments:
+        return np.array([trial.moments.low, trial.moments.high])
+    return np.array([np.fmin.reduce(trial.new.numbers), np.fmax.reduce(trial.new.numbers)])
+
+
 def _wildest(trial: Trial) -> str:
     """Names the value that lies furthest out, by its effect on an error."""
     predictor = trial.yardstick.model.predictor
-    numbers = trial.new.numbers
-    ends = np.array([np.fmin.reduce(numbers), np.fmax.reduce(numbers)])  # (2, numbers)
-    if trial.moments:
-        ends = np.array([trial.moments.low, trial.moments.high])
+    ends = _ends(trial)
     sizes = np.abs((ends - predictor.shift) * predictor.theta[1 : 1 + ends.shape[1]])
     end, j = np.unravel_index(np.nan_to_num(sizes, posinf=0).argmax(), sizes.shape)
+    return _wild_value(trial, int(j), ends[end, j])
+
+
+def _wild_value(trial: Trial, j: int, value: float) -> str:
+    predictor = trial.yardstick.model.predictor
     name = trial.names[j] if j < len(trial.design.numeric) else trial.target
     return (
-        f"{name} has wild values, as far as {ends[end, j]:.4g}, "
+        f"{name} has wild values, as far as {value:.4g}, "
         f"where training had {predictor.low[j]:.4g} to {predictor.high[j]:.4g}."
     )

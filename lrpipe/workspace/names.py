@@ -114,12 +114,16 @@ def is_in_partition(name: str) -> bool:
     return "=" in posixpath.dirname(name)
 
 
+def is_further_write(new: str, old: str) -> bool:
+    """Of two parts of one folder: whether it is a partition, and different writes made them."""
+    batches = {batch_of(new), batch_of(old)}
+    return is_in_partition(new) and len(batches - {None}) == 2
+
+
 def may_revise(new: str, old: str) -> bool:
     """As sales_corrected.csv may sales.csv, or as one write may another in the partition of a date."""
     if batch_of(new) and batch_of(old):
-        return (
-            batch_of(new) != batch_of(old) and is_in_partition(new) and bool(_PERIOD_KEY.search(posixpath.dirname(new)))
-        )
+        return is_further_write(new, old) and bool(_PERIOD_KEY.search(posixpath.dirname(new)))
     stem = posixpath.basename(old).partition(".")[0]
     return bool(re.match(rf"{re.escape(stem)}[-_ .(]*[^\W\d_]+[\d)]*\.", posixpath.basename(new)))
 

@@ -1,5 +1,6 @@
 """Which of the drops that share rows are learned, so that each row counts once. Nothing here changes anything."""
 
+import functools
 import posixpath
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 from lrpipe.errors import listed
 from lrpipe.readers.files import name_order
 from lrpipe.workspace.manifest import Drop
-from lrpipe.workspace.names import as_given, batch_of, is_in_partition, is_part, may_revise
+from lrpipe.workspace.names import as_given, batch_of, is_further_write, is_in_partition, is_part, may_revise
 from lrpipe.workspace.overlaps import Overlaps, are_apart
 from lrpipe.workspace.plan import Plan
 
@@ -104,7 +105,7 @@ class Selector:
         return {content: _revision(olds) for content, olds in corrected.items()}
 
     def _beside_their_source(self, new: Sequence[Drop]) -> dict[str, str]:
-        """The same for a file that is named as a revision is, or a part beside others in one date's partition.
+        """The same for a file that is named as a revision is, or a part beside others in a partition.
 
         The old part may be about to go, and then this one replaces it.
         """
@@ -113,11 +114,21 @@ class Selector:
         unclear = {}
         for drop in (drop for drop in new if drop.content not in self._approved):
             olds = folders.get(posixpath.dirname(drop.name), [])
-            olds = [old for old in olds if may_revise(drop.name, old.name) and not are_apart(old, drop)]
-            olds = [old for old in olds if not self._overlaps.related(old, new)]
-            if olds := [old for old in olds if self._overlaps.features_return(old, [drop])]:
+            olds = [old for old in olds if may_revise(drop.name, old.name) or is_further_write(drop.name, old.name)]
+            olds = [old for old in olds if not are_apart(old, drop) and self._overlaps.features_return(old, [drop])]
+            olds = [old for old in olds if may_revise(drop.name, old.name) or not self._is_panel]
+            if olds := [old for old in olds if not self._overlaps.related(old, new)]:
                 unclear[drop.content] = _revision(olds)
         return unclear
+
+    @functools.cached_property
+    def _is_panel(self) -> bool:
+        """Whether the learned drops show that one write to a partition has the features of another."""
+        for first, *others in _by_folder(self._learned).values():
+            further = [drop for drop in others if is_further_write(drop.name, first.name)]
+            if further and self._overlaps.features_return(first, further):
+                return True
+        return False
 
     def _disjoint(self, new: Sequence[Drop]) -> list[Drop]:
         """The largest that share no rows with each other, less those that add nothing to the files still there."""

@@ -231,3 +231,16 @@ def test_a_workspace_keeps_its_baselines():
     assert fresh.fitted.baselines == {"zone": "a"}
     np.testing.assert_allclose(lrpipe.load("ws").predict("data"), fresh.predict("data"), rtol=1e-9)
     assert run(formula="y ~ C(zone, Treatment('o'))")["model"]["baselines"] == {"C(zone, Treatment('o'))": "o"}
+
+
+def test_a_sentinel_in_a_feature_without_a_slope_is_wild():
+    def with_spare(seed):
+        frame = rows(seed)
+        return pd.concat([frame.assign(spare=1.0), frame.assign(spare=2.0)], ignore_index=True)
+
+    write(with_spare(0), "data/0.csv")
+    run(target="y", test_size=0)
+    broken = with_spare(1)
+    broken.loc[::100, "spare"] = 9999
+    reason = arrives(broken, "1.csv")["drops"]["reasons"]["1.csv"]
+    assert reason == '"spare" has wild values, as far as 9999, where training had 1 to 2.'

@@ -248,23 +248,38 @@ def test_a_revision_under_a_longer_name_is_unclear(name):
     assert_learned(rows(0), rows(1).eval("y = y + 0.1"), rows(2))
 
 
-def test_a_corrected_part_waits_until_the_old_one_has_gone():
-    old = write(rows(0), f"data/day=1/{'a' * 32}-0.parquet")
+@pytest.mark.parametrize("key", ["day", "store"])
+def test_a_corrected_part_waits_until_the_old_one_has_gone(key):
+    old = write(rows(0), f"data/{key}=1/{'a' * 32}-0.parquet")
     run(formula="y ~ a + b", test_size=0)
     corrected = rows(0).eval("y = y + 0.1")
-    assert len(arrives(corrected, f"day=1/{'b' * 32}-0.parquet")["drops"]["waiting"]) == 1
-    os.remove(old), retrain()
+    assert len(arrives(corrected, f"{key}=1/{'b' * 32}-0.parquet")["drops"]["waiting"]) == 1
+    os.remove(old)
+    retrain()
     assert_learned(corrected)
+
+
+def test_a_panel_that_is_appended_to_its_partitions_needs_one_accept():
+    def append(day):
+        for store in (1, 2):
+            frame = rows(store).assign(y=lambda frame: frame.y + np.random.default_rng(day).normal(0, 0.1, 1000))
+            write(frame, f"data/store={store}/{str(day) * 32}-0.parquet")
+        return run(formula="y ~ a + b", test_size=0)
+
+    append(1)
+    first, _ = append(2)["drops"]["waiting"]
+    retrain(accept=first)
+    result = append(3)
+    assert (result["model"]["rows"], result["drops"]["waiting"]) == (6000, [])
 
 
 def test_rows_dealt_out_anew_among_many_parts_count_once():
     everything = rows(0, 20_000)
     olds = spark(everything, 60)
-    (
-        run(target="y", test_size=0),
-        [os.remove(name) for name in olds],
-        spark(everything.sample(frac=1, random_state=0), 59),
-    )
+    run(target="y", test_size=0)
+    for name in olds:
+        os.remove(name)
+    spark(everything.sample(frac=1, random_state=0), 59)
     assert retrain()["drops"]["waiting"] == []
     assert_learned(everything)
 
