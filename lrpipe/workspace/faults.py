@@ -1,6 +1,7 @@
 """The rules that a new drop must pass. Each compares a sample of it with those of the recent drops."""
 
 import functools
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -302,20 +303,32 @@ def _slope_ratio(new: Regression, earlier: Sequence[Regression], k: int) -> floa
     return float(new.slopes[k] / usual) if is_clear else 1.0
 
 
+def _spread(sample: DropSample, feature: int) -> float:
+    """From the median to each end. Their geometric mean is little moved by one long tail."""
+    halves = np.diff(sample.quantiles[::2, feature])
+    halves = halves[np.isfinite(halves) & (halves > 0)]
+    return statistics.geometric_mean(halves) if len(halves) else 0.0
+
+
 def _rescaled_feature(trial: Trial) -> Iterator[Fault]:
-    """A feature that has grown as its slope has shrunk says the same as before, in another unit."""
-    earlier = [each.on_effects for each in trial.earlier if each.on_effects]
-    if not (new := trial.new.on_effects) or not earlier:
+    """A feature that has grown as its slope has shrunk says the same as before, in another unit.
+
+    The last three drops count by themselves too, since the slope may have changed just before.
+    """
+    samples = [each for each in trial.earlier if each.on_effects]
+    if not (new := trial.new.on_effects) or not samples:
         return
-    for k, feature in enumerate(trial.yardstick.leading):
-        shrinkage = _ratio(new.slopes[k], [each.slopes[k] for each in earlier])
-        if shrinkage == 1 or feature >= len(trial.design.numeric) or _slope_ratio(new, earlier, k) == 1:
+    numbers = [(k, j) for k, j in enumerate(trial.yardstick.leading) if j < len(trial.design.numeric)]
+    for recent, (k, j) in itertools.product((samples, samples[-3:]), numbers):
+        earlier = [each.on_effects for each in recent if each.on_effects]
+        shrinkage = _slope_ratio(new, earlier, k)
+        if shrinkage <= 0 or shrinkage == 1:
             continue
-        with np.errstate(all="ignore"):  # from the median to each end
-            halves = np.diff(trial.new.quantiles[::2, feature]) / np.diff(trial.usual_quantiles[::2, feature])
-        halves = halves[np.isfinite(halves) & (halves > 0)]
-        if len(halves) and _is_about(statistics.geometric_mean(halves), 1 / shrinkage):
-            yield _unit_fault(trial.names[feature], 1 / shrinkage)
+        spread = _spread(trial.new, j)
+        spreads = [_spread(each, j) for each in recent]
+        is_new = _ratio(new.slopes[k], [each.slopes[k] for each in earlier]) != 1 or _ratio(spread, spreads) != 1
+        if is_new and (usual := statistics.median(spreads)) and _is_about(spread / usual, 1 / shrinkage):
+            yield _unit_fault(trial.names[j], 1 / shrinkage)
 
 
 def _rescaled_log(trial: Trial) -> Iterator[Fault]:
@@ -356,7 +369,10 @@ def _rescaled_target(trial: Trial) -> Iterator[Fault]:
 
 
 def _has_fallen(new: Regression, earlier: Sequence[Regression], k: int) -> bool:
-    return _slope_ratio(new, earlier, k) < 0.3 and new.slopes[k] < min(each.slopes[k] for each in earlier) / 2
+    """Nearly to 0, and by far more than it moves from one drop to the next."""
+    slopes = [each.slopes[k] for each in earlier]
+    step = float(np.median(np.abs(np.diff(slopes)))) if len(slopes) > 1 else 0.0
+    return _slope_ratio(new, earlier, k) < 0.3 and new.slopes[k] < min(min(slopes) / 2, np.median(slopes) - 3 * step)
 
 
 def _no_signal(trial: Trial) -> Iterator[Fault]:
