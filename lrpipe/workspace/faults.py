@@ -371,7 +371,7 @@ def _rescaled_target(trial: Trial) -> Iterator[Fault]:
 def _has_fallen(new: Regression, earlier: Sequence[Regression], k: int) -> bool:
     """Nearly to 0, and by far more than it moves from one drop to the next."""
     slopes = [each.slopes[k] for each in earlier]
-    step = float(np.median(np.abs(np.diff(slopes)))) if len(slopes) > 1 else 0.0
+    step = float(np.abs(np.diff(slopes)).mean()) if len(slopes) > 1 else 0.0
     return _slope_ratio(new, earlier, k) < 0.3 and new.slopes[k] < min(min(slopes) / 2, np.median(slopes) - 3 * step)
 
 
