@@ -49,6 +49,7 @@ class Model:
 
     Methods that take `data` accept a file, folder, glob or URL, a list of those, or a pandas, Polars
     or Arrow table. Their `options` are those for reading files, and memory, threads and scheduler.
+    Those that predict also take scale="link", for the linear predictor of a family.
     """
 
     fitted: Fitted
@@ -115,7 +116,8 @@ class Model:
             return with_notation(origins, noted, settings.reading, engine, under)
 
     def _predictions(self, data: Any, interval: float | None, options: dict[str, Any]) -> pl.DataFrame:
-        predicting = Predicting(self.fitted, interval)
+        scale = options.pop("scale", None)
+        predicting = Predicting(self.fitted, interval, scale)
 
         def predict(fitted: Fitted, origins: list[Any], reading: Reading, engine: Engine) -> pl.DataFrame:
             parts = Predicting(fitted, interval).parts(origins, reading, (), engine)
@@ -144,9 +146,10 @@ class Model:
     ) -> dict[str, Any]:
         """Stream predictions to a CSV or Parquet file, with the columns in `keep`. Returns counts of rows."""
         url = storage.absolute(out)
+        scale = options.pop("scale", None)
 
         def write(fitted: Fitted, origins: list[Any], reading: Reading, engine: Engine) -> Remarks:
-            predicting = Predicting(fitted, interval)
+            predicting = Predicting(fitted, interval, scale)
             remarks = write_predictions(predicting, origins, reading, keep, url, engine, self.sources)
             self._remark(predicting, remarks, origins)
             return remarks

@@ -47,7 +47,8 @@ def fit(data: tuple[str, ...], out: str | None, as_json: bool, **options: Any) -
 @data_argument
 @click.option("--out", metavar="FILE", required=True, help="A .csv, .tsv or .parquet file.")
 @click.option("--keep", metavar="A,B", default="", help="Columns to copy to the output.")
-@click.option("--interval", type=float, metavar="LEVEL", help="Add a prediction interval, such as 0.95.")
+@click.option("--interval", type=float, metavar="LEVEL", help="Such as 0.95. In a family, it is one for the mean.")
+@click.option("--scale", type=click.Choice(["link"]), help="Write a family's linear predictor, not its mean.")
 @settings_options(USING)
 @as_json
 def predict(model: str, data: tuple[str, ...], out: str, keep: str, as_json: bool, **options: Any) -> None:
@@ -78,6 +79,9 @@ def evaluate(model: str, data: tuple[str, ...], as_json: bool, **options: Any) -
         f"{counted(scores.rows, 'row')}: RMSE {number(scores.rmse)}, MAE {number(scores.mae)}, "
         f"R² {number(scores.r2)}. Predicting the training mean gives RMSE {number(scores.baseline_rmse)}."
     )
+    own = {"Mean deviance": scores.deviance, "log loss": scores.log_loss, "Brier": scores.brier, "AUC": scores.auc}
+    if scores.deviance is not None:
+        text += " " + ", ".join(f"{name} {number(value)}" for name, value in own.items() if value is not None) + "."
     click.echo(json.encode(to_builtins(scores) | scope) if as_json else text)
 
 

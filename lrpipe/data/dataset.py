@@ -63,3 +63,16 @@ class Dataset:
 
     def _known_by(self, folds: Folds) -> "Dataset":
         return Dataset(self.design, self.engine, self.limit, folds)
+
+
+class InMemoryDataset(Dataset):
+    """One block, such as a sample."""
+
+    has_rows = True
+
+    def __init__(self, design: Design, engine: Engine, limit: int, block: Block) -> None:
+        super().__init__(design, engine, limit)
+        self._block = block
+
+    def reduce(self, label: str, reducer: Reducer[S]) -> S:
+        return reducer.of(self._block)

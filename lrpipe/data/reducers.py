@@ -1,7 +1,7 @@
 """The one kind of pass: a state for each block of rows, and a way to merge states."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -109,6 +109,24 @@ def in_fold_order(block: Block) -> Block:
     if block.folds is None or (block.folds[:-1] <= block.folds[1:]).all():
         return block
     return block.take(np.argsort(block.folds, kind="stable"))
+
+
+@dataclass(frozen=True)
+class Mapped(Reducer[S]):
+    """A reducer of rows that are first transformed."""
+
+    transform: Callable[[Block], Block]
+    each: Reducer[S]
+
+    def of(self, block: Block) -> S:
+        return self.each.of(self.transform(block))
+
+    def merge(self, states: list[S]) -> S:
+        return self.each.merge(states)
+
+    @property
+    def task_bytes(self) -> int:
+        return self.each.task_bytes
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ import xxhash
 
 from lrpipe.design.batch import Need
 from lrpipe.design.expression import Expr
-from lrpipe.design.family import Family, Gaussian
+from lrpipe.design.family import Family, family_of
 from lrpipe.design.notation import FALSE_WORDS, TRUE_WORDS, Notation
 from lrpipe.linalg.block import Layout
+from lrpipe.options.groups import FamilyName
 
 JOINER = "\x1f"  # between the levels in the label of an interaction
 ABSENT = "missing"  # the last part of a label, for rows that lack the number that multiplies it
@@ -74,6 +75,10 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     cluster: Variable | None = None
     split_by: Variable | None = None
     time: Variable | None = None  # a number that orders rows
+    offset: Variable | None = None
+    family_name: FamilyName = msgspec.field(default="gaussian", name="family")
+    power: float = 1.5
+    event: str | None = None  # the label that counts as 1, of a target that has two
     left_out: dict[str, str] = {}  # columns that the defaults passed over, and why
     code_like: tuple[str, ...] = ()  # numeric features that look like codes or identifiers
     remarks: tuple[str, ...] = ()  # what planning noticed about the columns and the options
@@ -84,7 +89,12 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
 
     @property
     def family(self) -> Family:
-        return Gaussian()
+        return family_of(self.family_name, self.power)
+
+    @property
+    def is_least_squares(self) -> bool:
+        """Whether the moments of the rows are all that a fit needs."""
+        return self.family_name == "gaussian" and self.offset is None
 
     @functools.cached_property
     def digest(self) -> str:
@@ -93,11 +103,16 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     @functools.cached_property
     def layout(self) -> Layout:
         scaled = tuple(factor.multiplier is not None for factor in self.factors)
-        return Layout.of(len(self.numeric), scaled, self.weights is not None, self.cluster is not None)
+        return Layout.of(len(self.numeric), scaled, bool(self.weights), bool(self.cluster), bool(self.offset))
 
     @property
     def features(self) -> list[Variable]:
         return [*self.numeric, *(variable for factor in self.factors for variable in factor.variables)]
+
+    @property
+    def inputs(self) -> list[Variable]:
+        """What a prediction is made from."""
+        return [*self.features, *filter(None, [self.offset])]
 
     @property
     def feature_names(self) -> list[str]:
@@ -107,7 +122,7 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     @property
     def variables(self) -> list[Variable]:
         others = (self.where, self.weights, self.cluster, self.split_by, self.time)
-        return [self.target, *self.features, *filter(None, others)]
+        return [self.target, *self.inputs, *filter(None, others)]
 
     @functools.cached_property
     def computed(self) -> int:

@@ -24,6 +24,7 @@ NO_TARGET = "no target"
 INCOMPLETE = "a missing feature"
 BAD = "a parse error"
 NO_WEIGHT = "no weight"
+NO_OFFSET = "no offset"
 NO_CLUSTER = "no cluster"
 
 
@@ -66,7 +67,7 @@ class Encoder:
     def __init__(self, design: Design, batch: Batch, labelled: bool = True) -> None:
         self._design = design
         self._batch = batch
-        variables = design.variables if labelled else design.features
+        variables = design.variables if labelled else design.inputs
         self._computed = evaluate(list({v.expr: 0 for v in variables if v.expr.column is None}), batch)
         self._missing: dict[str, Array] = {}  # by feature, where it is missing
 
@@ -77,6 +78,10 @@ class Encoder:
             columns.append(self._number(design.weights))
             self._named.append(design.weights)
         levels = [self._factor(factor, columns) for factor in design.factors]
+        if design.offset:
+            columns.append(self._number(design.offset))
+            self._named.append(design.offset)
+        self._labelled = labelled
         if design.cluster:
             levels.append(self.levels(design.cluster))
 
@@ -122,6 +127,8 @@ class Encoder:
                 tally.dropped[reason] += count
                 keep &= ~lacking
         self._check_values(keep)
+        if self._labelled and self._design.family_name != "gaussian":
+            self._check_target(keep)
         missing = {name: found for name, rows in self._missing.items() if (found := rows & keep).any()}
         tally.missing.update({name: int(np.count_nonzero(rows)) for name, rows in missing.items()})
         if missing and self._design.missing == "error":
@@ -155,8 +162,22 @@ class Encoder:
             yield NO_TARGET, np.isnan(block.target)
         if design.weights:
             yield NO_WEIGHT, np.nan_to_num(block.column(block.layout.weight)) == 0
+        if design.offset:
+            yield NO_OFFSET, np.isnan(block.offset)
         if design.cluster and (missing := self.levels(design.cluster).missing()) is not None:
             yield NO_CLUSTER, missing
+
+    def _check_target(self, keep: Array) -> None:
+        design = self._design
+        if len(rows := np.flatnonzero(keep & design.family.is_outside(self.block.target))):
+            problem = f"{self.block.target[rows[0]]:g} is not {design.family.support}"
+            if design.event:
+                labels = self._batch.series(*design.target.expr.needs()[0])
+                problem = f"{quoted(labels[int(rows[0])])} is a third label"
+            raise InputError(
+                f"{self._batch.place(int(rows[0]))}, column {quoted(design.target.name)}: {problem}, which "
+                f"--family {design.family_name} cannot fit. Fix it, or leave such rows out with --where."
+            )
 
     def _check_values(self, keep: Array) -> None:
         if found := self.block.first_out_of_range(keep):

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -24,6 +24,7 @@ class Formula:
     target: Variable
     terms: list[Term]  # in R's order: main effects first, then interactions by their size
     intercept: bool
+    offsets: Sequence[Variable] = ()
 
 
 def _fail(formula: str, problem: str) -> NoReturn:
@@ -81,10 +82,28 @@ def parse_formula(formula: str, variables: Variables, others: list[str]) -> Form
         _fail(formula, "needs one target before the ~. Put arithmetic inside I(), as in I(y - z)")
     target = variables.target(left[0])
     dot = [name for name in others if name not in variables.sources(target)]
-    terms = _Expansion(formula, tokens[tokens.index("~") + 1 :], variables, dot).terms()
+    right, offsets = _without_offsets(formula, tokens[tokens.index("~") + 1 :])
+    added = [variables.target(f"I{token.removeprefix('offset').lstrip()}") for token in offsets]
+    dot = [name for name in dot if not any(name in variables.sources(offset) for offset in added)]
+    terms = _Expansion(formula, right, variables, dot).terms()
     if any(variable.expr == target.expr for term in terms for variable in term):
         _fail(formula, f"has its target {quoted(target.name)} after the ~ too. Take it out there")
-    return Formula(target, sorted(filter(None, terms), key=len), () in terms)
+    return Formula(target, sorted(filter(None, terms), key=len), () in terms, added)
+
+
+def _without_offsets(formula: str, tokens: list[str]) -> tuple[list[str], list[str]]:
+    """The other tokens, and those of the offsets."""
+    others: list[str] = []
+    offsets = []
+    for before, token, after in zip(["+", *tokens], tokens, [*tokens[1:], "+"]):
+        if not re.match(r"offset\s*\(", token):
+            others.append(token)
+        elif before == "+" and after in ("+", "-") and others.count("(") == others.count(")"):
+            offsets.append(token)
+            others = others[:-1]
+        else:
+            _fail(formula, "must add its offset as a term by itself, as in y ~ x + offset(log(n))")
+    return others, offsets
 
 
 def _key(term: Term) -> frozenset[Variable]:

@@ -1,16 +1,18 @@
 """From the user's options and what is known of the columns to a design."""
 
+import functools
 import re
 from collections.abc import Mapping
 
 from lrpipe.design.comparison import as_time
 from lrpipe.design.contrasts import choose_contrasts
 from lrpipe.design.design import Design, FactorTerm, Variable, columns_of, product
+from lrpipe.design.expression import Expr
 from lrpipe.design.formula import Formula, Term, has_dot, parse_formula
 from lrpipe.design.language import Parser, derive
-from lrpipe.design.scope import Column, Scope, as_number, type_of
+from lrpipe.design.scope import Column, Scope, as_number, constant, type_of
 from lrpipe.design.variables import Variables, category
-from lrpipe.errors import InputError, quoted
+from lrpipe.errors import InputError, listed, quoted
 from lrpipe.options.groups import Columns
 
 _NAMES = re.compile(r"""`([^`]+)`|\bQ\(\s*(?:'([^']*)'|"([^"]*)")|'[^']*'|"[^"]*"|(\b[^\W\d][\w.]*+)(\s*\()?""")
@@ -26,7 +28,12 @@ def _names_in(text: str) -> list[str]:
 
 def named_columns(roles: Columns) -> list[str]:
     """Words that the options may mean as columns."""
-    texts = [roles.formula or "", roles.where or "", *(text.partition("=")[2] for text in roles.derive)]
+    texts = [
+        roles.formula or "",
+        roles.where or "",
+        roles.offset or "",
+        *(text.partition("=")[2] for text in roles.derive),
+    ]
     special = filter(None, [roles.target, roles.weights, roles.cluster, roles.split_by, roles.time])
     return [*special, *roles.features, *roles.categorical, *(name for text in texts for name in _names_in(text))]
 
@@ -44,6 +51,10 @@ def plan_design(roles: Columns, columns: Mapping[str, Column], source: str) -> D
     categorical = {scope.resolve(name) for name in roles.categorical}
     taken = {scope.resolve(name) for name in roles.exclude}
     taken |= {scope.resolve(role.name) for role in special.values() if role} - categorical
+    offsets = (
+        [Variable(roles.offset, as_number(Parser(scope, roles.offset, "--offset").parse()))] if roles.offset else []
+    )
+    taken |= set(columns_of(offsets)) - {scope.resolve(name) for name in roles.features}
     left_out = {
         name: column.unsuitable or column.doubt
         for name, column in columns.items()
@@ -70,8 +81,13 @@ def plan_design(roles: Columns, columns: Mapping[str, Column], source: str) -> D
         sources = [name for name in columns_of([formula.target]) if name in others and name not in columns_of(features)]
         left_out |= dict.fromkeys(sources, "part of the target")
     remarks = [columns[name].remark for name in columns_of(features) if name not in categorical]
+    target, event = _as_event(scope, formula.target) if roles.family == "binomial" else (formula.target, None)
     return Design(
-        target=formula.target,
+        target=target,
+        event=event,
+        family_name=roles.family,
+        power=roles.power,
+        offset=_summed([*offsets, *formula.offsets]),
         numeric=numbers,
         factors=factors,
         intercept=intercept,
@@ -85,6 +101,31 @@ def plan_design(roles: Columns, columns: Mapping[str, Column], source: str) -> D
         split_by=special["split_by"],
         time=None if roles.time is None else _time(scope, roles.time),
     )
+
+
+def _summed(offsets: list[Variable]) -> Variable | None:
+    if not offsets:
+        return None
+    total = functools.reduce(lambda a, b: Expr("+", (a, b)), (offset.expr for offset in offsets))
+    return Variable(" + ".join(offset.name for offset in offsets), total)
+
+
+def _as_event(scope: Scope, target: Variable) -> tuple[Variable, str | None]:
+    """A column of two labels as 0 and 1. As in R, the second is the event. Any other label becomes 2, an error."""
+    facts = scope.facts(target.expr)
+    if facts.type != "text" or facts.digits or facts.truths:
+        return target, None
+    labels = [label for label in facts.order if label in facts.labels] or facts.labels
+    if len(labels) != 2:
+        raise InputError(
+            f"--family binomial needs a target with two labels, and {quoted(target.name)} has "
+            f"{listed(labels) or 'one, or very many'}. Name the event with a formula like \"I(y == 'a') ~ .\"."
+        )
+    first, second = (
+        Expr("==", (Expr("text", value=target.expr.column), Expr("constant", value=each))) for each in labels
+    )
+    expr = Expr("where", (second, constant(1), Expr("where", (first, constant(0), constant(2)))))
+    return Variable(target.name, expr), labels[1]
 
 
 def _role(scope: Scope, roles: Columns, option: str) -> Variable | None:

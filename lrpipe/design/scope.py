@@ -36,6 +36,7 @@ class Column:
     code_like: bool = False
     level_count: int = 0  # an estimate, for planning memory
     levels: frozenset[str] | None = None  # all of them, where all rows were seen and they are few
+    labels: tuple[str, ...] = ()  # the first few of them that were seen, sorted
     order: tuple[str, ...] = ()  # of its levels, if the data declares one
     ranked: bool = False  # whether that order is one of size, so that levels can be compared
     truths: tuple[str, str] | None = None  # how it spells false and true, if that is all it holds

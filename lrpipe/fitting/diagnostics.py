@@ -12,20 +12,18 @@ from lrpipe.errors import listed
 from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solvers.solver import Solution
 from lrpipe.linalg.block import Block
-from lrpipe.linalg.factorisation import cholesky
+from lrpipe.linalg.factorisation import Factorisation, cholesky
 from lrpipe.linalg.labels import factorise
 from lrpipe.options.groups import Settings
 
 LEAST_ROWS = 200  # fewer cannot tell outliers from a long tail
 
 
-def review(
-    problem: Problem, solution: Solution, sample: Block | None, settings: Settings
-) -> tuple[dict[str, float], list[str]]:
-    """Each feature's importance, and one line for each finding."""
-    importance, leak = _importance(problem, solution, settings) if problem.moments.complete else ({}, [])
-    variables = [*problem.design.numeric, problem.design.target]
-    findings = [*leak]
+def review(problem: Problem, sample: Block | None, settings: Settings) -> list[str]:
+    """One line for each finding in the data."""
+    design = problem.design
+    variables = [*design.numeric, *([design.target] if design.family_name == "gaussian" else [])]
+    findings = _other_family(problem, sample) if sample else []
     columns = _sorted_columns(sample, len(variables)) if sample else []
     findings += _missing_codes(variables, columns, settings)
     if sample is not None and len(sample) >= LEAST_ROWS:
@@ -38,32 +36,55 @@ def review(
             f"Pass --categorical {option}, or {_leave_out(name, settings)}."
         )
     findings += _respelled(problem)
-    return importance, findings
+    return findings
 
 
-def _importance(problem: Problem, solution: Solution, settings: Settings) -> tuple[dict[str, float], list[str]]:
-    """How much the mean squared error of the least-squares fit rises without each feature."""
-    factor = solution.factorisation or cholesky(problem.gram)
-    beta = solution.linear.theta[problem.columns] if solution.factorisation else factor.solve(problem.right)
+def _other_family(problem: Problem, sample: Block) -> list[str]:
+    design = problem.design
+    low, high = (ends[sample.layout.target] for ends in (problem.moments.low, problem.moments.high))
+    if design.family_name != "gaussian" or low != 0 or len(sample) < 30 or (sample.target % 1).any():
+        return []
+    if high == 1:
+        return [f"{design.target.name} is yes or no, so a line can predict below 0 or above 1. Pass --family binomial."]
+    if high > 1 and np.mean(sample.target == 0) >= 0.01 and sample.target.mean() > np.median(sample.target):
+        return [f"{design.target.name} looks like a count, so a line can predict below 0. Pass --family poisson."]
+    return []
+
+
+def _members(problem: Problem, factor: Factorisation) -> dict[str, list[int]]:
+    """The terms of each feature that are not aliased."""
     members: dict[str, list[int]] = defaultdict(list)
     owners = np.repeat(np.arange(len(problem.terms.groups)), problem.terms.sizes)
-    kept = factor.kept
-    for term in kept[problem.columns[kept] != 0]:
+    for term in factor.kept[problem.columns[factor.kept] != 0]:
         members[problem.terms.groups[owners[term]].name].append(term)
+    return members
+
+
+def importance_of(problem: Problem, factor: Factorisation, beta: Array) -> dict[str, float]:
+    """How much the mean squared error rises without each feature, the most important first."""
     losses = {}
-    for name, terms in members.items():
+    for name, terms in _members(problem, factor).items():
         # βᵀV⁻¹β for the feature's terms, with V = root·rootᵀ, by least squares to keep the digits.
         root = factor.whitener[terms] * factor.norms[terms, None]
         scaled = beta[terms] * factor.norms[terms]
         whitened = np.linalg.lstsq(root, scaled)[0] if len(terms) > 1 else scaled / np.linalg.norm(root)
         losses[name] = float(whitened @ whitened / problem.weight)
-    losses = dict(sorted(losses.items(), key=lambda item: -item[1]))
+    return dict(sorted(losses.items(), key=lambda item: -item[1]))
+
+
+def importance_and_leak(problem: Problem, solution: Solution, settings: Settings) -> tuple[dict[str, float], list[str]]:
+    """The importance in the least-squares fit, and a line on a feature that seems to give the target away."""
+    if not problem.moments.complete:
+        return {}, []
+    factor = solution.factorisation or cholesky(problem.gram)
+    beta = solution.linear.theta[problem.columns] if solution.factorisation else factor.solve(problem.right)
+    losses = importance_of(problem, factor, beta)
     if len(losses) < 2 or not problem.design.intercept:
         return losses, []
 
     # A leak is largely made of the other features, and what it adds to them is the target itself.
     name, loss = next(iter(losses.items()))
-    term = members[name][0]
+    term = _members(problem, factor)[name][0]
     left = problem.linear(beta).squared_error(problem.moments) / problem.weight
     own_share = 1 / np.sum((factor.whitener[term] * factor.norms[term]) ** 2)
     plain = problem.columns[term] < problem.basis.target and not problem.terms.computed.any()

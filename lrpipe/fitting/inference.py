@@ -1,6 +1,7 @@
 """Standard errors and the statistics of R's summary table. Conventions follow statsmodels."""
 
 import math
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -38,65 +39,97 @@ def total_squares(problem: Problem, solution: Solution) -> float:
     return problem.moments.target_squares(0.0)
 
 
+class Covariance(NamedTuple):
+    kind: Literal["classical", "robust", "clustered"]
+    root: Array  # (terms, rank): the covariance is root·rootᵀ
+    df_tests: int
+    unknown: Array  # (terms,), true for those that get no standard error
+    checks: list[str]  # a line for each doubt
+
+
+def covariance_of(
+    problem: Problem, solution: Solution, dataset: Dataset, options: Solving, variance: float, is_hc1: bool = True
+) -> Covariance:
+    """`variance` is that of a residual of weight 1. Unless `is_hc1`, robust errors are not scaled by the rank."""
+    assert solution.factorisation is not None
+    whitener = solution.factorisation.whitener
+    count = problem.moments.rows
+    df_residual = count - len(solution.factorisation.kept)
+    classical = whitener * math.sqrt(variance)
+    unknown = np.zeros(len(problem), bool)
+    if not problem.design.cluster and options.errors == "classical":
+        return Covariance("classical", classical, df_residual, unknown, [])
+    checks: list[str] = []
+    df_tests = df_residual
+    if problem.design.cluster:
+        meat, clusters, spans = cluster_meat(problem, solution.linear, whitener, dataset)
+        meat = meat * clusters / (clusters - 1) * (count - 1)
+        df_tests = clusters - 1
+        if solution.residual_squares > 0:
+            unknown, checks = _within_clusters(problem, spans)
+    else:
+        meat = robust_meat(problem, solution.linear, whitener, solution.by_qr, dataset)
+        meat = meat * (count if is_hc1 else df_residual)
+    values, vectors = np.linalg.eigh(meat)
+    root = whitener @ (vectors * np.sqrt(np.maximum(values, 0) / (df_residual or math.nan)))
+    if not problem.uneven:  # such weights make the classical errors no yardstick
+        unknown |= _errors(problem, root) < VANISHED * _errors(problem, classical)
+    unknown[solution.aliased] = False
+    if unknown.any():
+        checks.insert(0, _unknown_errors(problem, unknown))
+    return Covariance("clustered" if problem.design.cluster else "robust", root, df_tests, unknown, checks)
+
+
+def inference_of(
+    problem: Problem, solution: Solution, covariance: Covariance, origin: Array, **statistics: Any
+) -> Inference:
+    """`origin` lays the covariance out as the predictor."""
+    assert solution.factorisation is not None
+    errors = _errors(problem, covariance.root)
+    errors[covariance.unknown] = errors[solution.aliased] = math.nan
+    return Inference(
+        kind=covariance.kind,
+        std_errors=[None if math.isnan(error) else error for error in errors.tolist()],
+        df_residual=problem.moments.rows - len(solution.factorisation.kept),
+        df_tests=covariance.df_tests,
+        root=(problem.lift(covariance.root)[origin] * (origin >= 0)[:, None]).astype("<f8").tobytes(),
+        **statistics,
+    )
+
+
 def infer(
     problem: Problem, solution: Solution, dataset: Dataset, options: Solving, origin: Array
 ) -> tuple[Inference, list[str]]:
-    """The inference, and a line for each doubt about its errors. `origin` lays the covariance out as the predictor."""
+    """That of least squares, and a line for each doubt about its errors."""
     assert solution.factorisation is not None
     count = problem.moments.rows
     rank = len(solution.factorisation.kept)
     squares = solution.residual_squares
     constant = has_constant(problem, solution)
-    df_model = rank - constant
-    df_residual = count - rank
-    variance = squares / df_residual if df_residual else math.nan
-    whitener = solution.factorisation.whitener
-    df_tests = df_residual
+    variance = squares / (count - rank) if count > rank else math.nan
     total = total_squares(problem, solution)
-    f_statistic = _ratio(total - squares, df_model * variance)
-    root = classical_root = whitener * math.sqrt(variance)
-    unknown = np.zeros(len(problem), bool)
-    checks: list[str] = []
-    if problem.design.cluster or options.errors == "robust":
-        if problem.design.cluster:
-            meat, clusters, spans = cluster_meat(problem, solution.linear, whitener, dataset)
-            meat = meat * clusters / (clusters - 1) * (count - 1)
-            df_tests = clusters - 1
-            if squares > 0:
-                unknown, checks = _within_clusters(problem, spans)
-        else:
-            meat = robust_meat(problem, solution.linear, whitener, solution.by_qr, dataset) * count
-        values, vectors = np.linalg.eigh(meat)
-        root = whitener @ (vectors * np.sqrt(np.maximum(values, 0) / (df_residual or math.nan)))
-        if not problem.uneven:  # such weights make the classical errors no yardstick
-            unknown |= _errors(problem, root) < VANISHED * _errors(problem, classical_root)
-        unknown[solution.aliased] = False
-        testable = constant == problem.design.intercept and not unknown[problem.columns != 0].any()
-        f_statistic = _wald(problem, solution, root) if testable else None
-    if unknown.any():
-        checks.insert(0, _unknown_errors(problem, unknown))
-
-    errors = _errors(problem, root)
-    lifted = problem.lift(root)
-    errors[unknown] = errors[solution.aliased] = math.nan
+    covariance = covariance_of(problem, solution, dataset, options, variance)
+    f_statistic = _ratio(total - squares, (rank - constant) * variance)
+    if covariance.kind != "classical":
+        testable = constant == problem.design.intercept and not covariance.unknown[problem.columns != 0].any()
+        f_statistic = _wald(problem, solution, covariance.root) if testable else None
     deviance = None
     if squares > 0:
         deviance = count * (math.log(2 * math.pi * squares / count) + 1) - problem.moments.log_weights
     unexplained = _ratio(variance * (count - constant), total)
-    inference = Inference(
-        kind="clustered" if problem.design.cluster else options.errors,
-        std_errors=[None if math.isnan(error) else error for error in errors.tolist()],
-        df_model=df_model,
-        df_residual=df_residual,
-        df_tests=df_tests,
-        residual_sd=math.sqrt(variance) if df_residual else None,
+    inference = inference_of(
+        problem,
+        solution,
+        covariance,
+        origin,
+        df_model=rank - constant,
+        residual_sd=math.sqrt(variance) if count > rank else None,
         adjusted_r2=None if unexplained is None else 1 - unexplained,
         f_statistic=f_statistic,
         aic=None if deviance is None else deviance + 2 * rank,
         bic=None if deviance is None else deviance + math.log(count) * rank,
-        root=(lifted[origin] * (origin >= 0)[:, None]).astype("<f8").tobytes(),
     )
-    return inference, checks
+    return inference, covariance.checks
 
 
 def _errors(problem: Problem, root: Array) -> Array:

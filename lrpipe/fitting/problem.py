@@ -34,6 +34,7 @@ class Problem:
         self.basis = moments.basis
         self.terms = choose_terms(design, moments, penalised, baselines)
         self.columns = self.terms.columns
+        self._choices = penalised, baselines
         basis = self.basis
         self.weight = moments.weight
         self.shifts = np.zeros(basis.size)
@@ -53,6 +54,10 @@ class Problem:
         # Constant columns carry nothing beyond the intercept; without one, only zeros carry nothing.
         live = self.spreads > 0 if design.intercept else (self.spreads > 0) | (self.means + self.shifts != 0)
         self.live = live[self.columns] | (self.columns == 0)
+
+    def with_moments(self, moments: Moments) -> "Problem":
+        """The same terms, over other moments of the same rows."""
+        return Problem(self.design, moments, *self._choices)
 
     def __len__(self) -> int:
         return len(self.columns)

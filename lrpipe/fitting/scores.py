@@ -6,18 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from lrpipe.arrays import Array
 from lrpipe.compute.engine import Engine
 from lrpipe.data.dataset import Dataset
 from lrpipe.data.pool import HELD_OUT, Pool
-from lrpipe.data.reducers import Reducer
+from lrpipe.data.reducers import Reducer, Together
 from lrpipe.data.source import SourceDataset
 from lrpipe.data.stored import StoredDataset
 from lrpipe.design.design import Design, columns_of
 from lrpipe.design.encoder import Tally, unseen_levels
-from lrpipe.design.family import Family
+from lrpipe.design.family import Binomial, Family
 from lrpipe.errors import InputError
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.linear import Linear
@@ -29,6 +30,7 @@ from lrpipe.readers.parts import SourcePart
 from lrpipe.readers.source import Source
 from lrpipe.readers.table import Request
 
+RANK_BINS = 1 << 16
 DIGITS = 8  # that a score from the moments must have, where a pass could give them
 
 
@@ -40,6 +42,8 @@ class ErrorSums:
     unseen_rows: int = 0
     weight: float = 0.0
     deviance: float = 0.0
+    squares: float = 0.0
+    log_loss: float = 0.0
     absolute: float = 0.0
     mean: float = 0.0
     variation: float = 0.0  # Σ weight × (target - mean)²
@@ -53,18 +57,24 @@ class ErrorSums:
             self.unseen_rows + other.unseen_rows,
             weight,
             self.deviance + other.deviance,
+            self.squares + other.squares,
+            self.log_loss + other.log_loss,
             self.absolute + other.absolute,
             self.mean + step * share,
             self.variation + other.variation + step**2 * self.weight * share,
         )
 
-    def scores(self) -> Scores:
+    def scores(self, family: Family) -> Scores:
+        is_binomial = isinstance(family, Binomial)
         return Scores(
             rows=self.rows,
-            rmse=math.sqrt(self.deviance / self.weight),
+            rmse=math.sqrt(self.squares / self.weight),
             mae=self.absolute / self.weight,
-            r2=1 - self.deviance / self.variation if self.variation > 0 else None,
+            r2=1 - self.squares / self.variation if self.variation > 0 else None,
             baseline_rmse=math.sqrt(self.variation / self.weight + self.mean**2),
+            deviance=None if family.link == "identity" else self.deviance / self.weight,
+            log_loss=self.log_loss / self.weight if is_binomial else None,
+            brier=self.squares / self.weight if is_binomial else None,
         )
 
 
@@ -78,21 +88,49 @@ class ErrorsOf(Reducer[ErrorSums]):
             return ErrorSums()
         weights = block.weights_or_ones() * discounts
         target = block.target.astype(np.float64)
-        predictions = self.family.mean(self.linear.predict(block))
+        predictor = self.linear.predict(block)
+        errors = target - self.family.mean(predictor)
+        log_loss = weights @ self.family.log_loss(target, predictor) if isinstance(self.family, Binomial) else 0.0
         centred = target - self.linear.basis.target_shift
         mean = float(weights @ centred / weights.sum())
         return ErrorSums(
             rows=len(block),
             unseen_rows=int(unseen_levels(block, self.linear.basis.labels).any(axis=1).sum()),
             weight=float(weights.sum()),
-            deviance=float(weights @ self.family.deviance(target, predictions)),
-            absolute=float(weights @ np.abs(target - predictions)),
+            deviance=float(weights @ self.family.deviance(target, predictor)),
+            squares=float(weights @ errors**2),
+            log_loss=float(log_loss),
+            absolute=float(weights @ np.abs(errors)),
             mean=mean,
             variation=float(weights @ (centred - mean) ** 2),
         )
 
     def merge(self, states: list[ErrorSums]) -> ErrorSums:
         return sum(states, ErrorSums())
+
+
+@dataclass(frozen=True)
+class Ranks(Reducer[Array]):
+    """(2, bins): the weight of failures and successes by linear predictor, in bins that widen away from its mean."""
+
+    linear: Linear
+
+    def of(self, block: Block) -> Array:
+        centre = self.linear.theta[0] + self.linear.basis.target_shift
+        places = np.arctan(self.linear.predict(block) - centre) / np.pi + 0.5
+        bins = (places * (RANK_BINS - 1)).astype(np.int64)
+        weights = block.weights_or_ones()
+        return np.array([np.bincount(bins, weights * share, RANK_BINS) for share in (1 - block.target, block.target)])
+
+    def merge(self, states: list[Array]) -> Array:
+        return sum(states[1:], states[0])
+
+
+def area_under_curve(ranks: Array) -> float | None:
+    """The chance that a success ranks above a failure. A tie counts half."""
+    failures, successes = ranks
+    pairs = failures.sum() * successes.sum()
+    return float(successes @ (np.cumsum(failures) - failures / 2) / pairs) if pairs else None
 
 
 def mean_deviance(linear: Linear, dataset: Dataset) -> float:
@@ -112,16 +150,16 @@ def held_out_scores(linear: Linear, pool: Pool) -> Scores | None:
     sample = pool.sample(HELD_OUT)
     sampled = ErrorsOf(linear, pool.design.family).of(sample.block, pool.discounts[sample.drop_of_rows()])
     if sampled.rows == dataset.rows:
-        return sampled.scores()
+        return sampled.scores(pool.design.family)
     moments = dataset.moments
     return ErrorSums(
         rows=dataset.rows,
         weight=moments.weight,
-        deviance=mean_deviance(linear, dataset) * moments.weight,
+        squares=mean_deviance(linear, dataset) * moments.weight,
         absolute=sampled.absolute / sampled.weight * moments.weight,
         mean=moments.target_mean - linear.basis.target_shift,
         variation=moments.target_squares(moments.target_mean),
-    ).scores()
+    ).scores(pool.design.family)
 
 
 def _labelled_parts(design: Design, source: Source, engine: Engine) -> list[SourcePart]:
@@ -133,12 +171,14 @@ def _labelled_parts(design: Design, source: Source, engine: Engine) -> list[Sour
 def evaluate_data(model: Fitted, origins: Sequence[Any], reading: Reading, engine: Engine) -> tuple[Scores, Tally]:
     """Scores on the rows that the model's own filter keeps, weighted if the data has its weights."""
     design = model.design.without("cluster", "split_by", "time")
-    request = Request.of(design, columns_of([design.target, *design.features]), reading)
+    request = Request.of(design, columns_of([design.target, *design.inputs]), reading)
     dataset = SourceDataset(
         design, engine, all_parts(origins, request, functools.partial(_labelled_parts, design), engine)
     )
-    sums = dataset.reduce("Evaluating", ErrorsOf(model.linear, design.family))
+    ranking = [Ranks(model.linear)] if isinstance(design.family, Binomial) else []
+    sums, *ranks = dataset.reduce("Evaluating", Together([ErrorsOf(model.linear, design.family), *ranking]))
     if not sums.rows:
         reasons = "".join(f"; {count:,} with {reason}" for reason, count in dataset.tally.dropped.items())
         raise InputError(f"There are no rows to evaluate on{reasons}.")
-    return sums.scores(), replace(dataset.tally, unseen=sums.unseen_rows)
+    scores = msgspec.structs.replace(sums.scores(design.family), auc=area_under_curve(*ranks) if ranks else None)
+    return scores, replace(dataset.tally, unseen=sums.unseen_rows)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,13 +14,14 @@ from lrpipe.design.encoder import INCOMPLETE, Tally
 from lrpipe.design.terms import NONE_KEPT
 from lrpipe.errors import InputError, counted, quoted
 from lrpipe.fitting.baselines import baselines_of, review_baselines
-from lrpipe.fitting.diagnostics import review
+from lrpipe.fitting.diagnostics import importance_and_leak, review
 from lrpipe.fitting.inference import infer, total_squares
+from lrpipe.fitting.likelihood import fit_family
 from lrpipe.fitting.noise import uneven_noise
 from lrpipe.fitting.predictor import make_predictor
 from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solve import solve
-from lrpipe.fitting.solvers.solver import Checkpoint, Solver
+from lrpipe.fitting.solvers.solver import Checkpoint, Solution, Solver
 from lrpipe.fitting.validation import penalty_path
 from lrpipe.linalg.linear import Linear
 from lrpipe.model.fitted import Fitted, PenaltyPath
@@ -81,21 +83,19 @@ def train(
     problem = problem_of(dataset, settings.penalty, baselines)
     on_baselines = review_baselines(problem, settings, first_fit=earlier is None)
     solver, path = resolve(problem, dataset, settings)
-    if solver.name != "exact":
-        solver = dataclasses.replace(solver, start=earlier, checkpoint=checkpoint)
-    solution = solve(problem, dataset, solver)
-
+    if design.is_least_squares:
+        if solver.name != "exact":
+            solver = dataclasses.replace(solver, start=earlier, checkpoint=checkpoint)
+        solution, fields = _least_squares(problem, dataset, solver, settings)
+    else:
+        solution, fields = fit_family(problem, dataset, solver.options)
     linear = solution.linear
     names = problem.terms.names
     coefficients = linear.theta[problem.columns] + 0.0  # the sum turns -0.0 into 0.0
     if design.intercept:
         coefficients[0] = linear.intercept(solution.correction)
-    predictor, origin = make_predictor(problem, linear)
-    has_errors = solver.name == "exact" and not solver.alpha and not settings.retraining.half_life
-    inference, doubts = infer(problem, solution, dataset, solver.options, origin) if has_errors else (None, [])
-    sample = dataset.sample
-    importance, checks = review(problem, solution, sample, settings)
-    total = total_squares(problem, solution)
+    origin = fields.pop("origin")
+    checks = [*design.remarks, *fields.pop("checks"), *review(problem, dataset.sample, settings), *on_baselines]
     streamed = solution.descent.epochs if solution.descent and solver.options.stochastic else 0
     return Fitted(
         coefficients=dict(zip(names, coefficients.tolist())),
@@ -105,19 +105,38 @@ def train(
         missing=dict(dataset.tally.missing),
         solver=solver.name,
         alpha=solver.alpha,
-        r2=1 - solution.residual_squares / total if total > 0 else None,
         rmse=math.sqrt(solution.residual_squares / problem.weight),
         condition=solution.factorisation.condition if solution.factorisation else None,
         passes=1 + dataset.passes + streamed,
-        importance=importance,
         baselines=baselines_of(problem),
-        uneven_noise=uneven_noise(design, linear, sample, list(importance)) if inference and sample else "",
-        checks=[*design.remarks, *doubts, *checks, *on_baselines],
-        inference=inference,
+        checks=checks,
         descent=solution.descent,
         path=path,
         options=settings.options(without=RESOURCES),
         design=design,
         columns=np.flatnonzero(origin >= 0)[np.searchsorted(origin[origin >= 0], problem.columns)].tolist(),
-        predictor=predictor,
+        **fields,
     )
+
+
+def _least_squares(
+    problem: Problem, dataset: Dataset, solver: Solver, settings: Settings
+) -> tuple[Solution, dict[str, Any]]:
+    """As `fit_family`."""
+    solution = solve(problem, dataset, solver)
+    predictor, origin = make_predictor(problem, solution.linear)
+    has_errors = solver.name == "exact" and not solver.alpha and not settings.retraining.half_life
+    inference, doubts = infer(problem, solution, dataset, solver.options, origin) if has_errors else (None, [])
+    importance, leak = importance_and_leak(problem, solution, settings)
+    sample = dataset.sample
+    noise = uneven_noise(dataset.design, solution.linear, sample, list(importance)) if inference and sample else ""
+    total = total_squares(problem, solution)
+    return solution, {
+        "predictor": predictor,
+        "origin": origin,
+        "inference": inference,
+        "r2": 1 - solution.residual_squares / total if total > 0 else None,
+        "importance": importance,
+        "uneven_noise": noise,
+        "checks": [*doubts, *leak],
+    }

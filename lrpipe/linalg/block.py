@@ -35,21 +35,25 @@ class UnexpectedRows(InputError):
 class Layout(NamedTuple):
     """Where each role stands among a block's columns. Nothing else may assume a position.
 
-    The values hold the features, the target, and then the weight and the factors' multipliers if
-    there are any. The codes hold the factors, then the cluster if there is one.
+    The values hold the features, the target, and then the weight, the factors' multipliers and the
+    offset if there are any. The codes hold the factors, then the cluster if there is one.
     """
 
     features: int  # how many numeric terms there are
     multipliers: tuple[int, ...] = ()  # per factor, the column that multiplies its levels, or -1
     weight: int = -1  # the column of weights, or -1
     clustered: bool = False
+    offset: int = -1  # the column that is added to every prediction, or -1
 
     @classmethod
-    def of(cls, features: int, multiplied: Sequence[bool], weighted: bool, clustered: bool) -> "Layout":
+    def of(
+        cls, features: int, multiplied: Sequence[bool], weighted: bool, clustered: bool, offset: bool = False
+    ) -> "Layout":
         """`multiplied` says for each factor whether a number multiplies it."""
         further = itertools.count(features + 1)
         weight = next(further) if weighted else -1
-        return cls(features, tuple(next(further) if each else -1 for each in multiplied), weight, clustered)
+        multipliers = tuple(next(further) if each else -1 for each in multiplied)
+        return cls(features, multipliers, weight, clustered, next(further) if offset else -1)
 
     @property
     def target(self) -> int:
@@ -75,7 +79,7 @@ class Layout(NamedTuple):
 
     @property
     def width(self) -> int:
-        return max(self.target, self.weight, *self.multipliers) + 1
+        return max(self.target, self.weight, self.offset, *self.multipliers) + 1
 
     @property
     def code_width(self) -> int:
@@ -133,6 +137,22 @@ class Block:
     @property
     def target(self) -> Array:
         return self.column(self.layout.target)
+
+    @property
+    def offset(self) -> Array | float:
+        return self.column(self.layout.offset) if self.layout.offset >= 0 else 0.0
+
+    def reweighted(self, target: Array, weights: Array) -> "Block":
+        """The same features with this target and these weights, and no offset."""
+        panels = []
+        first = 0
+        for panel in self.panels:
+            at = self.layout.target - first
+            first += panel.shape[1]
+            panels += [panel[:, :at], target[:, None], panel[:, at + 1 :]] if 0 <= at < panel.shape[1] else [panel]
+        layout = self.layout._replace(weight=first, offset=-1)
+        kept = (panel for panel in panels if panel.shape[1])
+        return replace(self, layout=layout, panels=(*kept, weights[:, None]), discount=1.0)
 
     @property
     def cluster_labels(self) -> Labels:

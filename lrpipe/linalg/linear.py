@@ -63,6 +63,8 @@ class Linear:
         linear = self._knowing(block.labels)
         codes = linear.basis.admit(block, predicting=True).codes
         tiles.predict(block.columns, codes, linear.basis.expansion(block.layout), linear.theta, linear.unseen, out)
+        if block.layout.offset >= 0:
+            out += block.offset
         return out
 
     def residuals(self, block: Block) -> Array:

@@ -1,6 +1,7 @@
 """The fitted model: plain data, stored as JSON."""
 
 import functools
+import math
 from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
@@ -37,18 +38,23 @@ class Predictor(msgspec.Struct, frozen=True):
     margins: list[Margins] = []  # by factor. Without them, as in format version 1, every new label gets `unseen`
 
 
-class Inference(msgspec.Struct, frozen=True):
+class Inference(msgspec.Struct, frozen=True, kw_only=True):
     kind: Literal["classical", "robust", "clustered"]
     std_errors: list[float | None]  # by term; None if aliased
     df_model: int
     df_residual: int
     df_tests: int  # of t and F: one less than the clusters, if there are any
-    residual_sd: float | None
-    adjusted_r2: float | None
-    f_statistic: float | None
+    normal: bool = False  # whether the dispersion is known, so that tests take the normal distribution instead
+    residual_sd: float | None = None  # these three are those of least squares
+    adjusted_r2: float | None = None
+    f_statistic: float | None = None
     aic: float | None
     bic: float | None
     root: bytes  # little-endian float64 F, one row per column of the basis: var(fit at x) = ‖xᵀF‖²
+
+    @property
+    def freedom(self) -> float:
+        return math.inf if self.normal else self.df_tests
 
 
 class Descent(msgspec.Struct, frozen=True):
@@ -82,9 +88,13 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     alpha: float = 0.0
     r2: float | None = None
     rmse: float
+    deviance: float | None = None  # these three are None for least squares
+    null_deviance: float | None = None
+    dispersion: float | None = None
+    separated: list[str] = []  # terms without a finite estimate
     condition: float | None = None
     passes: int = 1  # over the rows, the one for the moments included
-    importance: dict[str, float] = {}  # by feature, the rise in mean squared error if it is dropped
+    importance: dict[str, float] = {}  # by feature, the rise in mean deviance if it is dropped
     baselines: dict[str, str] = {}  # by category, the level that its terms are measured from
     uneven_noise: str = ""  # what the size of the residuals clearly depends on, if anything
     checks: list[str] = []
@@ -154,6 +164,8 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             "missing": self.missing,
             "left_out": self.design.left_out,
             "target": self.design.target.name,
+            "family": self.design.family_name,
+            "event": self.design.event,
             "solver": self.solver,
             "coefficients": self.coefficients,
             "std_errors": self.std_errors,
@@ -161,6 +173,7 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             "baselines": self.baselines,
             "r2": self.r2,
             "rmse": self.rmse,
+            **{name: getattr(self, name) for name in ("deviance", "null_deviance", "dispersion", "separated")},
             "alpha": self.alpha,
             "epochs": self.descent and self.descent.epochs,
             "converged": self.descent is None or self.descent.converged,

@@ -72,8 +72,13 @@ class Predicting:
 
     model: Fitted
     interval: float | None = None
+    scale: str | None = None  # "link" for the linear predictor
 
     def __post_init__(self) -> None:
+        if self.scale not in (None, "link"):
+            raise InputError(f"--scale cannot be {quoted(self.scale)}. It takes 'link'.")
+        if self.scale and self.model.design.family_name == "gaussian":
+            raise InputError("--scale link is for a model with a --family. This one predicts on that scale anyway.")
         if self.interval is not None:
             if not 0 < self.interval < 1:
                 raise InputError(f"--interval {self.interval:g} must lie between 0 and 1, such as 0.95.")
@@ -95,7 +100,7 @@ class Predicting:
             raise InputError(f"--keep {quoted(min(clash))} would clash with an output column. Rename it first.")
         design = self.model.design.for_prediction()
         use = functools.partial(Source.parts, design=design, keep=keep, labelled=False)
-        return all_parts(origins, Request.of(design, [*keep, *columns_of(design.features)], reading), use, engine)
+        return all_parts(origins, Request.of(design, [*keep, *columns_of(design.inputs)], reading), use, engine)
 
     def frames(self, part: SourcePart, remarks: Remarks) -> Iterator[pl.DataFrame]:
         for batch in part.batches():
@@ -117,7 +122,9 @@ class Predicting:
             remarks.unseen += Counter(
                 dict(zip((f.name for f in self.model.design.factors), unseen.sum(axis=0).tolist()))
             )
-        prediction = self.model.design.family.mean(self.model.linear.predict(block))
+        predictor = self.model.linear.predict(block)
+        mean = np.asarray if self.scale == "link" else self.model.design.family.mean
+        prediction = mean(predictor)
         if self.interval is None:
             return {"prediction": prediction}
         block = block.recoded(self.model.linear.basis.labels)
@@ -125,7 +132,7 @@ class Predicting:
         for reason, rows in self._without_interval(block):
             remarks.no_interval += Counter({reason: int(np.count_nonzero(rows & ~np.isnan(half)))})
             half[rows] = np.nan
-        return {"prediction": prediction, "lower": prediction - half, "upper": prediction + half}
+        return {"prediction": prediction, "lower": mean(predictor - half), "upper": mean(predictor + half)}
 
     def _count_far(self, block: Block, remarks: Remarks) -> None:
         low, high = self.model.feature_ranges
@@ -151,17 +158,23 @@ class Predicting:
                 f"the noise varies with {model.uneven_noise}, and so no one width is right ({remedy})",
                 np.ones(len(block), bool),
             )
+        if model.separated:
+            terms = [column for name, column in zip(model.coefficients, model.columns) if name in model.separated]
+            basis = model.linear.basis
+            touched = (np.any(basis.expand(piece)[:, terms] != 0, axis=1) for piece in slices([block], basis.size))
+            yield "a separated term has no error", np.concatenate([np.empty(0, bool), *touched])
         yield "nothing shows how far a new level lies from the others", np.min(block.codes, axis=1, initial=0) < 0
+        is_gaussian = model.design.family_name == "gaussian"  # an interval for a mean has no noise to hide it in
         unknown = "the error of an imputed value would come on top"
         for j in np.flatnonzero(block.extremes[2, : len(model.design.numeric)]).tolist():
-            if (predictor.theta[1 + j] * predictor.spread[1 + j]) ** 2 > NEGLIGIBLE * model.rmse**2:
+            if (predictor.theta[1 + j] * predictor.spread[1 + j]) ** 2 > NEGLIGIBLE * model.rmse**2 * is_gaussian:
                 yield unknown, np.isnan(block.column(j))
         for f, factor in enumerate(model.design.factors):
             if factor.multiplier is not None:
                 yield unknown, block.labels.lists[f].str.ends_with(JOINER + ABSENT).to_numpy()[block.codes[:, f]]
 
     def _half_widths(self, block: Block, level: float) -> Array:
-        """For a new observation of weight 1."""
+        """For a new observation of weight 1, or in a family for its linear predictor."""
         from scipy.special import stdtrit
 
         inference = self.model.inference
@@ -171,8 +184,12 @@ class Predicting:
         variances = [np.empty(0)]
         for piece in slices([block], basis.size):
             variances.append(((basis.expand(piece) @ root) ** 2).sum(axis=1))
-        noise = np.nan if inference.residual_sd is None else inference.residual_sd**2
-        widths: Array = stdtrit(inference.df_residual, (1 + level) / 2) * np.sqrt(np.concatenate(variances) + noise)
+        freedom = inference.freedom
+        noise = 0.0
+        if self.model.design.family_name == "gaussian":
+            freedom = inference.df_residual
+            noise = self.model.dispersion or (np.nan if inference.residual_sd is None else inference.residual_sd**2)
+        widths: Array = stdtrit(freedom, (1 + level) / 2) * np.sqrt(np.concatenate(variances) + noise)
         return widths
 
     def empty(self, keep: Sequence[str]) -> pl.DataFrame:

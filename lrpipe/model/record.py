@@ -5,12 +5,16 @@ from typing import Any, Literal
 import msgspec
 
 
-class Scores(msgspec.Struct, frozen=True):
+class Scores(msgspec.Struct, frozen=True, omit_defaults=True):
     rows: int
     rmse: float
     mae: float
     r2: float | None
     baseline_rmse: float  # of always predicting the training mean
+    deviance: float | None = None  # the mean, in a family
+    log_loss: float | None = None  # these three in the binomial one
+    brier: float | None = None
+    auc: float | None = None
 
 
 class Curve(msgspec.Struct, frozen=True):

@@ -6,6 +6,7 @@ A column may have its proper type in the database, or be the text that a file he
 from lrpipe.design.batch import MISSING, label_of
 from lrpipe.design.design import ABSENT, JOINER, Variable
 from lrpipe.design.expression import COMPARISONS, LONG, WHOLE_OPS, Expr
+from lrpipe.design.family import LARGEST_PREDICTOR
 from lrpipe.design.notation import FALSE_WORDS, MARKERS, TRUE_WORDS, fixed_offset
 from lrpipe.design.scope import type_of
 from lrpipe.model.fitted import Fitted
@@ -45,6 +46,9 @@ _TEMPLATES = {
     "elapsed": "EXTRACT(epoch FROM {0} - {1})",
     "wall": "{0}",
 }
+# `least` and `greatest` would pass over a null.
+_BOUNDED = f"list_transform([{{0}}], lambda eta: sign(eta) * least(abs(eta), {LARGEST_PREDICTOR}))[1]"
+_MEANS = {"identity": "{0}", "log": f"exp({_BOUNDED})", "logit": f"(1 / (1 + exp(-{_BOUNDED})))"}
 _INTEGER_TEMPLATES = _TEMPLATES | {"//": f"(({{0}} - {_MODULO}) // NULLIF({{1}}, 0))"}
 
 
@@ -317,9 +321,12 @@ def to_sql(model: Fitted) -> str:
         summands.append(f"COALESCE({_real(p.theta[1 + j])} * {centred}, {_real(if_missing)})")
     summands += map(writer.factor, range(len(design.factors)))
     summands.append(_real(basis.target_shift))
+    if design.offset:
+        summands.append(writer.value(design.offset.expr))
     while len(summands) > 1:  # nested sums stay within the depth that databases allow an expression
         summands = ["(" + "\n  + ".join(summands[i : i + 50]) + ")" for i in range(0, len(summands), 50)]
+    mean = _MEANS[design.family.link].format(summands[0])
     if design.missing == "impute" or not design.features:
-        return summands[0]
+        return mean
     present = " AND ".join(dict.fromkeys(f"{writer.value(v.expr)} IS NOT NULL" for v in design.features))
-    return f"CASE WHEN {present} THEN {summands[0]} END"
+    return f"CASE WHEN {present} THEN {mean} END"

@@ -1,5 +1,7 @@
 """What each solver supports, and so which options would have no effect."""
 
+import re
+
 from lrpipe.errors import InputError
 from lrpipe.options.groups import Settings, flag
 
@@ -26,6 +28,12 @@ def refuse_conflicts(settings: Settings) -> None:
     penalised = settings.penalty.applies
     for name in given & {"l1_ratio", "standardize"} if not penalised else ():
         raise InputError(f"{flag(name)} needs a penalty. Add --alpha.")
+    if "power" in given and settings.columns.family != "tweedie":
+        raise InputError("--power needs --family tweedie.")
+    option = needing_newton(settings)
+    if option and (penalised or settings.solving.solver not in ("auto", "exact")):
+        other = "--alpha" if penalised else f"--solver {settings.solving.solver}"
+        raise InputError(f"{option} does not go with {other}: it is fitted exactly, and without a penalty.")
     for name in given:
         takers = [solver for solver, names in SUPPORTED.items() if name in names]
         if takers and settings.solving.solver not in takers:
@@ -46,10 +54,22 @@ _EXCLUSIVE = {
 }
 
 
+def needing_newton(settings: Settings) -> str | None:
+    """An option that takes the fit beyond least squares, if there is one."""
+    columns = settings.columns
+    if columns.family != "gaussian":
+        return f"--family {columns.family}"
+    if columns.offset:
+        return "--offset"
+    return "offset()" if re.search(r"(?<![\w.`])offset\s*\(", columns.formula or "") else None
+
+
 def needing_complete_moments(settings: Settings) -> str | None:
     """An option that cannot do without the products of all columns, if there is one."""
     if settings.solving.solver == "exact":
         return "--solver exact"
     if settings.penalty.alpha == "auto":
         return "--alpha auto"
-    return next((_as_given(name) for name in _FROM_MOMENTS if name in settings.options()), None)
+    return needing_newton(settings) or next(
+        (_as_given(name) for name in _FROM_MOMENTS if name in settings.options()), None
+    )

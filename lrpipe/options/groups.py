@@ -8,6 +8,7 @@ from msgspec import Meta
 
 Names = tuple[str, ...]
 SolverName = Literal["auto", "exact", "batch", "sgd", "minibatch", "cg"]
+FamilyName = Literal["gaussian", "binomial", "poisson", "gamma", "tweedie"]
 Count = Annotated[int, Meta(ge=1)]
 Positive = Annotated[float, Meta(gt=0, le=1e300)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e300)]
@@ -41,9 +42,12 @@ class Columns(msgspec.Struct, frozen=True, kw_only=True):
     exclude: Annotated[Names, _help("A,B", "Columns to leave out.")] = ()
     categorical: Annotated[Names, _help("A,B", "Columns to treat as categories.")] = ()
     formula: Annotated[str | None, _help("'Y ~ ...'", "The model in R syntax, in place of --target.")] = None
+    family: Annotated[FamilyName, _help("", "binomial is logistic. The last three have a log link.")] = "gaussian"
+    power: Annotated[float, Meta(gt=1, lt=2), _help("P", "Of Tweedie's variance.")] = 1.5
+    offset: Annotated[str | None, _help("EXPR", "Added to the linear predictor, such as log(exposure).")] = None
     derive: Annotated[Names, _help("'NAME = EXPR'", "A new column. May be repeated.")] = ()
     where: Annotated[str | None, _help("EXPR", "Learn only from rows where this holds.")] = None
-    weights: Annotated[str | None, _help("COL", "Weighted least squares.")] = None
+    weights: Annotated[str | None, _help("COL", "How much each row counts.")] = None
     missing: Annotated[Literal["impute", "drop", "error"], _help("", "Missing feature values.")] = "impute"
     timezone: Annotated[str | None, _help("NAME", "The clock that hour() and its like read. Default: the data's.")] = (
         None

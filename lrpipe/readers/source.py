@@ -103,7 +103,7 @@ class Source:
     ) -> list[SourcePart]:
         """The rows as `design` encodes them. Unless `labelled`, only the features are read."""
         guesses.check_heading(self.heading)
-        sources = {need: self._locate(need[0]) for need in needs_of(design.variables if labelled else design.features)}
+        sources = {need: self._locate(need[0]) for need in needs_of(design.variables if labelled else design.inputs)}
         converter = Converter(
             sources,
             self.reading,

@@ -9,7 +9,7 @@ import numpy as np
 
 from lrpipe.design.design import needs_of
 from lrpipe.errors import counted, listed
-from lrpipe.model.fitted import Fitted
+from lrpipe.model.fitted import Fitted, Inference
 from lrpipe.model.record import Curve, Record
 
 
@@ -48,7 +48,7 @@ def coefficient_rows(model: Fitted, most: int | None = None, level: float = 0.95
         if model.inference and error is not None:
             from scipy.special import stdtr, stdtrit
 
-            df = model.inference.df_tests
+            df = model.inference.freedom
             t = estimate / error if error else math.nan
             half = float(stdtrit(df, (1 + level) / 2) * error)
             tests = (error, t, float(2 * stdtr(df, -abs(t))), estimate - half, estimate + half)
@@ -58,7 +58,8 @@ def coefficient_rows(model: Fitted, most: int | None = None, level: float = 0.95
 
 def coefficient_cells(model: Fitted, most: int | None) -> list[list[str]]:
     """The table as text, headings first."""
-    headings = ["Term", "Estimate", *(("Std. error", "t", "p", "2.5%", "97.5%") if model.inference else ())]
+    statistic = "z" if model.inference and model.inference.normal else "t"
+    headings = ["Term", "Estimate", *(("Std. error", statistic, "p", "2.5%", "97.5%") if model.inference else ())]
     cells = [headings]
     for row in coefficient_rows(model, most):
         p = "<2e-16" if row.p is not None and row.p < 2e-16 else number(row.p, 2)
@@ -68,7 +69,11 @@ def coefficient_cells(model: Fitted, most: int | None) -> list[list[str]]:
 
 
 def headline(model: Fitted) -> str:
+    design = model.design
     how = f"{model.solver} solver"
+    if design.family_name != "gaussian":
+        power = f" of power {design.power:g}" if design.family_name == "tweedie" else ""
+        how = f"{design.family_name} family{power}, {design.family.link} link"
     if model.alpha:
         ratio = model.settings.penalty.l1_ratio
         penalty = "ridge" if ratio == 0 else "lasso" if ratio == 1 else "elastic net"
@@ -76,10 +81,30 @@ def headline(model: Fitted) -> str:
         if model.settings.penalty.alpha == "auto":
             how += " by cross-validation"
     size = f"{counted(model.rows, 'row')}, {counted(len(model.coefficients), 'term')}"
-    return f"{model.design.target.name}: {size}, {how}"
+    event = f" = {design.event}" if design.event else ""
+    offset = f", offset {design.offset.name}" if design.offset else ""
+    return f"{design.target.name}{event}: {size}, {how}{offset}"
+
+
+def _deviances(model: Fitted, inference: Inference) -> Iterator[str]:
+    null = f"null deviance {number(model.null_deviance, 6)} on {model.rows - model.design.intercept:,}"
+    yield f"Deviance {number(model.deviance, 6)} on {inference.df_residual:,} df, {null}"
+    dispersion = number(model.dispersion) if model.design.family.has_dispersion else "taken to be 1"
+    criteria = f", AIC {number(inference.aic, 6)}, BIC {number(inference.bic, 6)}" if inference.aic is not None else ""
+    yield f"Dispersion {dispersion}{criteria}, RMSE {number(model.rmse)}"
 
 
 def fit_statistics(model: Fitted) -> Iterator[str]:
+    inference = model.inference
+    is_least_squares = model.design.is_least_squares
+    yield from _deviances(model, inference) if inference and not is_least_squares else _least_squares(model)
+    if inference and inference.kind == "robust":
+        yield f"Standard errors are robust ({'HC1' if is_least_squares else 'HC0'})"
+    elif inference and model.design.cluster:
+        yield f"Standard errors are clustered on {model.design.cluster.name} ({inference.df_tests + 1:,} clusters)"
+
+
+def _least_squares(model: Fitted) -> Iterator[str]:
     inference = model.inference
     weighted = "Weighted " if model.design.weights or model.settings.retraining.half_life else ""
     scale = f" on the scale of {model.design.target.name}" if model.design.transformed else ""
@@ -99,10 +124,6 @@ def fit_statistics(model: Fitted) -> Iterator[str]:
         test += "(p < 2e-16), " if p < 2e-16 else f"(p = {p:.2g}), "
     criteria = f"AIC {number(inference.aic)}, BIC {number(inference.bic)}"
     yield f"{test}{criteria}, condition number {number(model.condition, 3)}"
-    if inference.kind == "robust":
-        yield "Standard errors are robust (HC1)"
-    elif model.design.cluster:
-        yield f"Standard errors are clustered on {model.design.cluster.name} ({inference.df_tests + 1:,} clusters)"
 
 
 def _notation(model: Fitted) -> Iterator[str]:
@@ -137,19 +158,27 @@ def data_notes(model: Fitted, whole: bool = False) -> Iterator[str]:
         yield f"Aliased, since earlier terms determine them: {listed(model.aliased, 6)}"
 
 
-def rmse_rises(model: Fitted) -> dict[str, float]:
-    """How much the RMSE would rise without each feature."""
+def score_name(model: Fitted) -> str:
+    return "RMSE" if model.design.family_name == "gaussian" else "Mean deviance"
+
+
+def score_rises(model: Fitted) -> dict[str, float]:
+    """How much that would rise without each feature."""
+    if model.design.family_name != "gaussian":
+        return model.importance
     return {name: math.sqrt(model.rmse**2 + loss) - model.rmse for name, loss in model.importance.items()}
 
 
 def importance(model: Fitted) -> Iterator[str]:
     if len(model.importance) > 1:
-        rises = (f"{name} +{number(rise, 3)}" for name, rise in rmse_rises(model).items())
-        yield f"RMSE without each feature: {listed(rises, 3)}"
+        rises = (f"{name} +{number(rise, 3)}" for name, rise in score_rises(model).items())
+        yield f"{score_name(model)} without each feature: {listed(rises, 3)}"
 
 
 def convergence(model: Fitted) -> str:
     descent = model.descent
+    if not model.design.is_least_squares:
+        return f"Newton's method converged. With the errors, that took {model.passes} passes over the rows."
     if descent is None:
         return "It was solved directly, so there was nothing to converge."
     excess = descent.excess_cost
@@ -172,6 +201,9 @@ def convergence(model: Fitted) -> str:
 
 def quality(model: Fitted, record: Record | None) -> str:
     scale = f", on the scale of {model.design.target.name}" if model.design.transformed else ""
+    if model.deviance is not None and model.null_deviance:
+        explained = 1 - model.deviance / model.null_deviance
+        return f"No rows were held out. In training, it explains {explained:.1%} of the deviance."
     if record is None or record.test is None:
         return f"No rows were held out. In training, RMSE is {number(model.rmse)} and R² {number(model.r2)}{scale}."
     test = record.test

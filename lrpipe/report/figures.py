@@ -136,7 +136,7 @@ def _effects(model: Fitted, axes: Axes) -> None:
         for levels in (basis.levels(f) for f, multiplier in enumerate(basis.layout.multipliers) if multiplier < 0):
             root[levels] -= shares[levels] @ root[levels]
         errors = np.linalg.norm(root[columns[shown]], axis=1)
-        halves = stdtrit(model.inference.df_tests, 0.975) * errors * spreads[shown]
+        halves = stdtrit(model.inference.freedom, 0.975) * errors * spreads[shown]
     axes.axvline(0, color=GREY, linewidth=0.8)
     axes.errorbar(effects[shown], range(len(shown)), xerr=halves, fmt="o", markersize=5)
     axes.set_yticks(range(len(shown)), [_short(names[j]) for j in shown], fontsize=8.5)
@@ -193,14 +193,15 @@ def _pictures(model: Fitted, record: Record | None, sample: Block) -> Iterator[P
         caption = averaged if by_row else "The cost at each step."
         yield _draw("monitor", "Convergence", caption, partial(_monitor, model.descent, by_row))
     if any(model.predictor.spread[column] for column in model.columns):
-        caption = "How far the prediction moves when a term rises by one standard deviation"
+        moving = "prediction" if model.design.family_name == "gaussian" else "linear predictor"
+        caption = f"How far the {moving} moves when a term rises by one standard deviation"
         caption += ", with 95% intervals." if model.inference else "."
         if model.design.factors:
             caption += " Levels are measured from their category's average."
         yield _draw("effects", "Largest effects", caption, partial(_effects, model), 0.38)
     if len(sample):
         actual = sample.target.astype(np.float64)
-        predicted = model.linear.predict(sample)
+        predicted = model.design.family.mean(model.linear.predict(sample))
         residuals = actual - predicted
         name = _short(model.design.target.name)
         plot = partial(_density, actual, predicted, (f"Actual {name}", "Predicted"), True)

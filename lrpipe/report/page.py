@@ -61,6 +61,7 @@ def render_report(model: Fitted, record: Record | None, sample: Block) -> str:
         answers=answers,
         checks=model.checks[:LISTED],
         pictures=pictures(model, record, sample),
-        importance=dict(list(facts.rmse_rises(model).items())[:LISTED]),
+        importance=dict(list(facts.score_rises(model).items())[:LISTED]),
+        score=facts.score_name(model),
         settings={flag(name): value for name, value in model.settings.options().items()},
     )

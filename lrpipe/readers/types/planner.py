@@ -169,7 +169,7 @@ def with_notation(
         try:
             return use(design)
         except AmbiguousInput:
-            columns = columns_of(design.features)
+            columns = columns_of(design.inputs)
             survey = Survey(origins, Request.of(design, columns, reading), None, False)
             folded = set(map(fold_name, columns_of(design.variables)))
             survey.census({name for name in survey.evidence if fold_name(name) in folded}, engine)

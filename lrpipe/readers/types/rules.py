@@ -142,6 +142,7 @@ def _text(name: str, evidence: Evidence, complete: bool) -> Column:
         levels=frozenset(_labels(evidence.numerals + evidence.words + evidence.markers))
         if complete and not many
         else None,
+        labels=tuple(sorted(_labels(evidence.numerals + evidence.words))) if 1 < count <= FEW_LEVELS else (),
         seconds=unsuitable == "times of day",
         order=order,
         ranked=any(each.ranked for each in evidence.declared),

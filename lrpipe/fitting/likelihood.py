@@ -1,0 +1,129 @@
+"""The fit of a family, or of a model with an offset: its estimates, its deviances and their errors."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lrpipe.arrays import Array
+from lrpipe.data.dataset import Dataset
+from lrpipe.data.reducers import Reducer
+from lrpipe.design.family import Family
+from lrpipe.errors import InputError, listed, quoted
+from lrpipe.fitting.diagnostics import importance_of
+from lrpipe.fitting.inference import covariance_of, inference_of
+from lrpipe.fitting.predictor import make_predictor
+from lrpipe.fitting.problem import Problem
+from lrpipe.fitting.solvers.newton import Optimum, Point, WorkingDataset, constant_model, maximise
+from lrpipe.fitting.solvers.solver import Solution
+from lrpipe.linalg.block import Block
+from lrpipe.options.groups import Solving
+
+NULL_STEPS = 50
+
+
+@dataclass(frozen=True)
+class _Null(Reducer[Array]):
+    """For the model of a constant and the offset: the deviance, score and information; and the saturated likelihood."""
+
+    family: Family
+    constant: float
+
+    def of(self, block: Block) -> Array:
+        target = block.target.astype(np.float64)
+        weights = block.weights_or_ones()
+        predictor = np.full(len(block), self.constant) + block.offset
+        terms = (self.family.deviance(target, predictor), *self.family.derivatives(target, predictor))
+        return np.array([*(weights @ each for each in terms), self.family.saturated(target, weights)])
+
+    def merge(self, states: list[Array]) -> Array:
+        return sum(states[1:], states[0])
+
+
+def _null_model(problem: Problem, dataset: Dataset) -> tuple[float, float, float]:
+    """Its constant, which is 0 without an intercept, and its deviance; and the saturated log-likelihood."""
+    design = dataset.design
+    family = design.family
+    mean = problem.moments.target_mean
+    target = problem.basis.layout.target
+    if problem.moments.low[target] == problem.moments.high[target] and problem.moments.low[target] in family.bounds:
+        raise InputError(
+            f"{quoted(design.target.name)} is {mean:g} in every row, so there is nothing to learn from it."
+        )
+    constant = family.predictor(mean) if design.intercept else 0.0
+    if design.intercept and design.offset and dataset.sample:
+        constant -= float(np.mean(dataset.sample.offset))
+    for _ in range(NULL_STEPS):
+        deviance, score, information, saturated = dataset.reduce("Null model", _Null(family, constant)).tolist()
+        step = score / information if design.intercept else 0.0
+        if family.link == "identity" or abs(step) < 1e-4:
+            break
+        constant += max(-2.0, min(step, 2.0))
+    return constant + step, max(0.0, deviance - step * score), saturated
+
+
+def fit_family(problem: Problem, dataset: Dataset, options: Solving) -> tuple[Solution, dict[str, Any]]:
+    """The solution, and the fields of `Fitted` that depend on the family."""
+    family = dataset.design.family
+    constant, null_deviance, saturated = _null_model(problem, dataset)
+    optimum = maximise(problem, dataset, constant_model(problem, constant))
+    last = optimum.last
+    linear = problem.linear(problem.beta(optimum.linear.theta))
+    predictor, origin = make_predictor(problem, linear)
+    is_classical = options.errors == "classical" and not dataset.design.cluster
+    # As in statsmodels, classical errors take the expected information, and the others the observed one.
+    if is_classical and not family.is_canonical:
+        last = Point.at(problem, optimum.linear, WorkingDataset(dataset, optimum.linear, expected=True))
+    assert last.solution.factorisation is not None
+    rows = problem.moments.rows
+    rank = len(last.solution.factorisation.kept)
+    dispersion = 1.0
+    if family.has_dispersion:
+        dispersion = last.working.sums.pearson / (rows - rank) if rows > rank else math.nan
+    covariance = covariance_of(last.problem, last.solution, last.working, options, dispersion, is_hc1=False)
+    covariance = covariance._replace(unknown=covariance.unknown | optimum.separated)
+    minus_twice = optimum.deviance - 2 * saturated
+    inference = inference_of(
+        last.problem,
+        last.solution,
+        covariance,
+        origin,
+        df_model=rank - dataset.design.intercept,
+        normal=not family.has_dispersion and not dataset.design.cluster,
+        aic=None if math.isnan(minus_twice) else minus_twice + 2 * rank,
+        bic=None if math.isnan(minus_twice) else minus_twice + math.log(rows) * rank,
+    )
+    separated = [problem.terms.names[j] for j in np.flatnonzero(optimum.separated)]
+    squares = last.working.sums.squares
+    total = problem.moments.target_squares(problem.moments.target_mean)
+    fields = {
+        "predictor": predictor,
+        "inference": inference,
+        "deviance": optimum.deviance,
+        "null_deviance": null_deviance,
+        "dispersion": None if math.isnan(dispersion) else dispersion,
+        "separated": separated,
+        "r2": 1 - squares / total if total > 0 else None,
+        "importance": _importance(problem, optimum),
+        "checks": [*_on_separation(separated), *covariance.checks],
+    }
+    return replace(last.solution, linear=linear, residual_squares=squares, correction=None), fields | {"origin": origin}
+
+
+def _importance(problem: Problem, optimum: Optimum) -> dict[str, float]:
+    """The rise in mean deviance without each feature, to second order."""
+    working = optimum.last.problem
+    assert optimum.last.solution.factorisation is not None
+    losses = importance_of(working, optimum.last.solution.factorisation, optimum.linear.theta[problem.columns])
+    return {name: loss * working.weight / problem.weight for name, loss in losses.items()}
+
+
+def _on_separation(terms: list[str]) -> list[str]:
+    if not terms:
+        return []
+    return [
+        f"No finite estimate exists for {listed(terms, 4)}: they tell some rows' outcome with certainty (separation). "
+        "Those rows are predicted as nearly certain, and the other terms are as if they were left out. "
+        "Merge rare levels, or look for a feature that leaks the target."
+    ]

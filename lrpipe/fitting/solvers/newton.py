@@ -1,0 +1,231 @@
+"""Newton's method for a family. Each step is a weighted least-squares fit to the working residuals, from one pass."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from lrpipe.arrays import Array
+from lrpipe.compute import progress
+from lrpipe.data.dataset import Dataset, InMemoryDataset
+from lrpipe.data.reducers import Mapped, MomentsOf, Reducer
+from lrpipe.design.family import Family
+from lrpipe.errors import InputError
+from lrpipe.fitting.problem import Problem
+from lrpipe.fitting.solvers.exact import is_ill_conditioned, solve_exact
+from lrpipe.fitting.solvers.solver import Solution
+from lrpipe.linalg.block import Block
+from lrpipe.linalg.factorisation import cholesky
+from lrpipe.linalg.linear import Linear
+from lrpipe.linalg.moments import Moments
+
+S = TypeVar("S")
+MOST_STEPS = 100
+MOST_HALVINGS = 30
+SETTLED = 1e-8  # the size of a last step in η. The standard errors are off by about as much
+SETTLED_ON_MANY_ROWS = 1e-4  # which the step itself then takes to its square
+MANY_ROWS = 1_000_000
+LONGEST_STEP = 10.0  # of one term, in η
+RUNAWAY = 0.5  # a term that moves η by this much when the deviance no longer falls has no finite estimate
+
+
+class Sums(NamedTuple):
+    """Weighted, over all rows."""
+
+    deviance: float
+    pearson: float
+    squares: float  # of the target less its prediction
+
+
+def working_rows(family: Family, linear: Linear, expected: bool, block: Block) -> Block:
+    return _working(family, block, linear.predict(block), expected)[0]
+
+
+def _working(family: Family, block: Block, predictor: Array, expected: bool) -> tuple[Block, Array]:
+    """The rows with the working residual as their target and the information as their weight; and their scores."""
+    scores, information = family.derivatives(block.target.astype(np.float64), predictor)
+    information = family.information(predictor) if expected else information
+    # A floor keeps a wrong and certain prediction from an endless residual. Their product stays the score.
+    information = np.maximum(information, 1e-8 * np.abs(scores) + 1e-200) if family.link == "logit" else information
+    return block.reweighted(scores / information, information * block.weights_or_ones()), scores
+
+
+@dataclass(frozen=True)
+class _Step(Reducer[tuple[Moments, Array]]):
+    family: Family
+    linear: Linear
+    moments: MomentsOf
+    expected: bool
+
+    def of(self, block: Block) -> tuple[Moments, Array]:
+        family = self.family
+        predictor = self.linear.predict(block)
+        target = block.target.astype(np.float64)
+        with np.errstate(over="ignore", invalid="ignore"):  # a step that is too long is then halved
+            working, scores = _working(family, block, predictor, self.expected)
+            pearson = scores**2 / family.information(predictor) if family.has_dispersion else np.zeros(len(block))
+            terms = (family.deviance(target, predictor), pearson, (target - family.mean(predictor)) ** 2)
+            weights = block.weights_or_ones()
+            return self.moments.of(working), np.array([weights @ each for each in terms])
+
+    def merge(self, states: list[tuple[Moments, Array]]) -> tuple[Moments, Array]:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return self.moments.merge([each for each, _ in states]), np.sum([sums for _, sums in states], axis=0)
+
+
+class WorkingDataset(Dataset):
+    """The least-squares problem whose solution is Newton's step from `linear`. It is in the basis of the rows."""
+
+    has_rows = True
+
+    def __init__(self, rows: Dataset, linear: Linear, expected: bool = False) -> None:
+        family = rows.design.family
+        moments, sums = rows.reduce("Newton's method", _Step(family, linear, MomentsOf(rows.limit), expected))
+        basis = linear.basis
+        shift = np.append(basis.shift[:-1], moments.basis.target_shift)
+        with np.errstate(over="ignore", invalid="ignore"):
+            moments = moments.on(replace(basis, layout=moments.basis.layout, shift=shift))
+        super().__init__(rows.design, rows.engine, rows.limit)
+        self.moments = moments
+        self.sums = Sums(*sums.tolist())
+        self._rows = rows
+        self._transform = functools.partial(working_rows, family, linear, expected)
+
+    def reduce(self, label: str, reducer: Reducer[S]) -> S:
+        return self._rows.reduce(label, Mapped(self._transform, reducer))
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """Coefficients, and the step from them."""
+
+    linear: Linear
+    working: WorkingDataset
+    problem: Problem  # of the working rows
+    solution: Solution
+
+    @classmethod
+    def at(cls, problem: Problem, linear: Linear, working: WorkingDataset) -> "Point":
+        own = problem.with_moments(working.moments)
+        rows = working if is_ill_conditioned(own) else Dataset(working.design, working.engine, working.limit)
+        return cls(linear, working, own, solve_exact(own, rows))
+
+    @functools.cached_property
+    def step(self) -> Array:
+        """(columns of the basis,)."""
+        found = self.solution.linear
+        step = found.theta.copy()
+        step[0] += found.basis.target_shift
+        step[found.basis.target] = 0
+        return step
+
+    @property
+    def decrement(self) -> float:
+        """By how much the step would lower the deviance, were that quadratic."""
+        columns = np.delete(np.arange(len(self.step)), self.problem.basis.target)
+        step = self.step[columns]
+        return max(0.0, float(step @ self.problem.moments.gram[np.ix_(columns, columns)] @ step))
+
+
+class Optimum(NamedTuple):
+    linear: Linear
+    last: Point  # from which the last step was taken
+    deviance: float
+    separated: Array  # (terms,), true for those without a finite estimate
+    steps: int
+
+
+def _reaches(problem: Problem) -> Array:
+    """(columns of the basis,): how far η can move when each coefficient does by 1."""
+    basis = problem.basis
+    moments = problem.moments
+    reaches = np.ones(basis.size)
+    reaches[basis.numbers] = np.where(moments.low < moments.high, moments.high - moments.low, 0)
+    rows, _, squares = moments.tally.T
+    for f, multiplier in enumerate(basis.layout.multipliers):
+        if multiplier >= 0:
+            sizes = np.sqrt(squares * moments.rows / (np.maximum(rows, 1) * moments.weight))
+            reaches[basis.levels(f)] = np.append(np.zeros(basis.dense), sizes)[basis.levels(f)]
+    return reaches
+
+
+def constant_model(problem: Problem, predictor: float) -> Linear:
+    theta = np.zeros(problem.basis.size)
+    theta[0] = predictor - problem.basis.target_shift
+    theta[problem.basis.target] = -1
+    return Linear.fitted(problem.moments, theta)
+
+
+def _moved(problem: Problem, linear: Linear, step: Array) -> Linear:
+    return Linear.fitted(problem.moments, linear.theta + step)
+
+
+def _from_sample(problem: Problem, dataset: Dataset, start: Linear) -> Linear:
+    """A start that spares passes. The sample may be separated where all rows are not, so its fit is damped."""
+    sample = dataset.sample
+    if sample is None or len(sample) < 20 * len(problem):
+        return start
+    rows = InMemoryDataset(dataset.design, dataset.engine, dataset.limit, sample)
+    basis = problem.basis
+    linear = start
+    cost = math.inf
+    best = start
+    for _ in range(12):
+        working = WorkingDataset(rows, linear)
+        moments = working.moments
+        damping = problem.spreads[problem.columns] ** 2 * (problem.columns > 0) + 0.5 * (problem.columns >= basis.dense)
+        damping = damping * problem.weight / problem.moments.rows
+        beta = linear.theta[problem.columns]
+        damped = working.sums.deviance + damping @ beta**2
+        if not damped < cost * (1 - 1e-5):
+            break
+        cost = damped
+        best = linear
+        gram = problem.products(moments, problem.columns) + np.diag(damping)
+        sums = moments.gram[:, basis.target] + moments.basis.target_shift * moments.gram[:, 0]
+        step = cholesky(gram * np.multiply.outer(problem.live, problem.live)).solve(
+            problem.project(sums) - damping * beta
+        )
+        linear = _moved(problem, linear, problem.lift(step))
+    return best
+
+
+def maximise(problem: Problem, dataset: Dataset, start: Linear) -> Optimum:
+    """The maximum of the likelihood, with a step halved until the deviance falls."""
+    reaches = _reaches(problem)
+    settled = SETTLED if problem.moments.rows < MANY_ROWS else SETTLED_ON_MANY_ROWS
+    is_linear = dataset.design.family.link == "identity"
+    with progress.activity("Training", None) as activity:
+        linear = start if is_linear else _from_sample(problem, dataset, start)
+        point = Point.at(problem, linear, WorkingDataset(dataset, linear))
+        scale = point.working.sums.deviance
+        was_flat = False
+        for steps in range(1, MOST_STEPS + 1):
+            deviance = point.working.sums.deviance
+            activity.detail = f"step {steps}, deviance {deviance:.8g}"
+            moves = np.abs(point.step) * reaches
+            size = math.sqrt(point.decrement / point.problem.weight)
+            unit = problem.spreads[problem.basis.target] if is_linear else 1.0
+            is_flat = point.decrement <= 1e-10 * min(scale / problem.moments.rows * 100, deviance + scale * 1e-3)
+            if (size <= settled * unit and moves.max() <= 100 * settled * unit) or (is_flat and was_flat):
+                separated = (moves[problem.columns] > RUNAWAY) & (not is_linear)
+                linear = _moved(problem, point.linear, point.step)
+                return Optimum(linear, point, max(0.0, deviance - point.decrement), separated, steps)
+            was_flat = is_flat
+            point = _next(problem, dataset, point, 1.0 if is_linear else min(1.0, LONGEST_STEP / max(size, 1e-300)))
+    raise InputError(
+        f"Newton's method has not converged in {MOST_STEPS} steps. Look for wild values, or use fewer terms."
+    )
+
+
+def _next(problem: Problem, dataset: Dataset, point: Point, length: float) -> Point:
+    deviance = point.working.sums.deviance
+    for _ in range(MOST_HALVINGS):
+        linear = _moved(problem, point.linear, length * point.step)
+        working = WorkingDataset(dataset, linear)
+        if working.sums.deviance <= deviance * (1 + 1e-11) and np.isfinite(working.moments.gram).all():
+            return Point.at(problem, linear, working)
+        length /= 2
+    raise InputError("Newton's method cannot lower the deviance. Look for wild values, or use fewer terms.")

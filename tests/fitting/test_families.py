@@ -1,0 +1,186 @@
+"""The families, against statsmodels."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from helpers import assert_same, command, command_json, in_duckdb, run, table, write
+from scipy import stats
+from sklearn import metrics
+
+import lrpipe
+
+FAMILIES = {
+    "gaussian": sm.families.Gaussian(),
+    "binomial": sm.families.Binomial(),
+    "poisson": sm.families.Poisson(),
+    "gamma": sm.families.Gamma(sm.families.links.Log()),
+    "tweedie": sm.families.Tweedie(var_power=1.3),
+}
+
+
+def outcomes(family, rows=3000, seed=0):
+    random = np.random.default_rng(seed)
+    frame = table(rows, seed).assign(w=random.integers(1, 5, rows), n=random.uniform(0.5, 2, rows))
+    frame["site"] = random.integers(0, 40, rows)
+    mean = frame.n * np.exp(-0.5 + 0.3 * frame.a - 0.001 * frame.b + 0.5 * (frame.g == "north"))
+    draws = {
+        "gaussian": np.log(mean) + random.standard_normal(rows),
+        "binomial": random.binomial(frame.w, mean / (1 + mean)) / frame.w,
+        "poisson": random.poisson(mean),
+        "gamma": random.gamma(3, mean / 3),
+        "tweedie": random.gamma(random.poisson(mean), 1.0),
+    }
+    return frame.assign(y=draws[family])
+
+
+def reference_fit(formula, frame, family, covariance=(), **options):
+    """statsmodels stops once the deviance does, and takes its errors from the step before. So it starts again."""
+    model = smf.glm(formula, frame, family=FAMILIES[family], **options)
+    fitted = model.fit()
+    for _ in range(6):
+        fitted = model.fit(start_params=fitted.params, **dict(covariance))
+    return fitted
+
+
+@pytest.mark.parametrize("errors", ["classical", "robust", "clustered"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_coefficients_errors_and_deviance(family, errors):
+    frame = outcomes(family)
+    frame.loc[::9, "a"] = np.nan
+    write(frame[:1000], "data/1.csv"), write(frame[1000:], "data/2.parquet")
+    ours, theirs = {
+        "classical": ({}, {}),
+        "robust": ({"errors": "robust"}, {"cov_type": "HC1"}),
+        "clustered": ({"cluster": "site"}, {"cov_type": "cluster", "cov_kwds": {"groups": frame.site}}),
+    }[errors]
+    power = 1.3 if family == "tweedie" else None
+    model = lrpipe.fit(
+        "data", formula="y ~ a + b * g + offset(log(n))", family=family, power=power, weights="w", **ours
+    )
+    mean = np.average(frame.a.dropna(), weights=frame.w[frame.a.notna()])
+    filled = frame.assign(gap=frame.a.isna() * 1.0, a=frame.a.fillna(mean))
+    expected = reference_fit("y ~ a + gap + b * g", filled, family, theirs, offset=np.log(frame.n), var_weights=frame.w)
+    assert_same(model, expected.params.rename({"gap": "a[missing]"}), 1e-7)
+    assert_same(model.std_errors, expected.bse.rename({"gap": "a[missing]"}), 1e-7)
+    found = model.to_dict()
+    assert (found["deviance"], found["dispersion"]) == pytest.approx((expected.deviance, expected.scale), rel=1e-7)
+    assert found["null_deviance"] == pytest.approx(expected.null_deviance, rel=1e-7)
+    aic = expected.aic if family == "poisson" else None
+    if family == "binomial":  # as in R, the weights are trials
+        aic = 2 * (len(expected.params) - stats.binom.logpmf((frame.y * frame.w).round(), frame.w, expected.mu).sum())
+    assert found["aic"] == pytest.approx(aic)
+    assert found["separated"] == []
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson", "gamma"])
+def test_predictions_intervals_scores_and_sql(family):
+    frame, new = outcomes(family), outcomes(family, 500, 1)
+    path = write(frame, "rows.csv")
+    command("fit", path, "--formula", "y ~ a + g", "--family", family, "--offset", "log(n)", "--out", "model.json")
+    model = lrpipe.load("model.json")
+    fitted = reference_fit("y ~ a + g", frame, family, offset=np.log(frame.n))
+    expected = fitted.get_prediction(new, offset=np.log(new.n)).summary_frame()
+    bounds = expected[["mean", "mean_ci_lower", "mean_ci_upper"]]
+    np.testing.assert_allclose(model.predict_interval(new), bounds, rtol=1e-4 if family == "gamma" else 1e-7)
+    np.testing.assert_allclose(in_duckdb(model, new), expected["mean"])
+    command("predict", "model.json", write(new, "new.csv"), "--out", "out.csv", "--scale", "link")
+    np.testing.assert_allclose(pd.read_csv("out.csv").prediction, FAMILIES[family].link(expected["mean"]), atol=1e-7)
+    deviance = FAMILIES[family].deviance(new.y, expected["mean"]) / len(new)
+    assert command_json("evaluate", "model.json", "new.csv")["deviance"] == pytest.approx(deviance)
+    assert np.isnan([*model.predict(new[:1].assign(n=np.nan)), *in_duckdb(model, new[:1].assign(n=np.nan))]).all()
+
+
+@pytest.mark.parametrize("labels", [(0, 1), (False, True), ("no", "yes"), ("kept", "lost")])
+def test_a_binomial_target_in_any_form(labels):
+    frame = outcomes("binomial").assign(y=lambda rows: (rows.y > 0.5) * 1)
+    path = write(frame.assign(y=np.array(labels)[frame.y]), "rows.csv")
+    model = lrpipe.fit(path, formula="y ~ a + g", family="binomial", report="report.html")
+    assert_same(model, reference_fit("y ~ a + g", frame, "binomial").params, 1e-8)
+    assert ("y = lost" in model.summary()) == (labels[1] == "lost")
+    chances = model.predict(path)
+    scores = model.evaluate(path)
+    assert (scores.log_loss, scores.brier) == pytest.approx(
+        (metrics.log_loss(frame.y, chances), metrics.brier_score_loss(frame.y, chances))
+    )
+    assert scores.auc == pytest.approx(metrics.roc_auc_score(frame.y, chances), abs=1e-5)
+
+
+@pytest.mark.parametrize("level", ["east", "south"], ids=["baseline", "another"])
+@pytest.mark.parametrize("family", ["binomial", "poisson"])
+def test_a_level_without_events_is_named_and_spoils_nothing(family, level):
+    frame = outcomes(family)
+    frame.loc[frame.g == level, "y"] = 0
+    model = lrpipe.fit(frame, formula="y ~ a + b + g", family=family)
+    others = frame[frame.g != level]
+    expected = reference_fit("y ~ a + b + g", others, family)
+    terms = {"east": ["Intercept", "g[T.north]", "g[T.south]"], "south": ["g[T.south]"]}[level]
+    assert model.to_dict()["separated"] == terms == [name for name, error in model.std_errors.items() if error is None]
+    for name in ("a", "b"):
+        assert (model.coefficients[name], model.std_errors[name]) == pytest.approx(
+            (expected.params[name], expected.bse[name])
+        )
+    np.testing.assert_allclose(model.predict(others), expected.fittedvalues, rtol=1e-6)
+    assert 0 < model.predict(frame[frame.g == level]).max() < 1e-7
+
+
+def test_complete_separation_is_named():
+    frame = table().eval("y = a > 3")
+    model = lrpipe.fit(frame, formula="y ~ a", family="binomial")
+    assert model.to_dict()["separated"] == ["Intercept", "a"]
+    np.testing.assert_allclose(model.predict(frame), frame.y, atol=1e-6)
+
+
+def test_rare_events_large_counts_and_powers_of_a_year():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"year": random.integers(1990, 2020, 60_000), "x": random.standard_normal(60_000)})
+    frame["t"] = (frame.year - 2005) / 10
+    frame["rare"] = random.random(60_000) < 3e-4 * np.exp(frame.x)
+    frame["count"] = random.poisson(1e7 * np.exp(frame.t - 0.3 * frame.t**3 + 2 * frame.x))
+    model = lrpipe.fit(frame, formula="rare ~ x", family="binomial")
+    assert_same(model, reference_fit("I(rare * 1) ~ x", frame, "binomial").params, 1e-7)
+    model = lrpipe.fit(frame, formula="count ~ x + year + I(year ** 2) + I(year ** 3)", family="poisson")
+    expected = reference_fit("count ~ x + t + I(t ** 2) + I(t ** 3)", frame, "poisson")
+    np.testing.assert_allclose(model.predict(frame), expected.fittedvalues, rtol=1e-6)
+    assert model.std_errors["x"] == pytest.approx(expected.bse["x"], rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("family", "values", "message"),
+    [
+        ("binomial", [0, 1, 2], 'rows.csv, line 4, column "y": 2 is not from 0 to 1'),
+        ("poisson", [0, 1, -1], "line 4.*-1 is not 0 or more"),
+        ("gamma", [1, 2, 0], "line 4.*0 is not above 0"),
+        ("binomial", ["a", "b", "c"], '"y" has a, b, c. Name the event'),
+        ("poisson", [0], '"y" is 0 in every row'),
+    ],
+)
+def test_a_target_outside_the_family_is_refused(family, values, message):
+    with pytest.raises(lrpipe.InputError, match=message):
+        lrpipe.fit(write(table().assign(y=np.resize(values, 600)), "rows.csv"), target="y", family=family)
+
+
+def test_a_third_label_past_the_sample_is_refused():
+    labels = [*np.resize(["kept", "lost"], 29_999), "moved"]
+    with pytest.raises(lrpipe.InputError, match='row 30000, column "y": "moved" is a third label'):
+        lrpipe.fit(write(table(30_000).assign(y=labels), "rows.parquet"), target="y", family="binomial")
+
+
+@pytest.mark.parametrize(("family", "advice"), [("binomial", "--family binomial"), ("poisson", "--family poisson")])
+def test_least_squares_offers_the_family(family, advice):
+    frame = outcomes(family).assign(y=lambda rows: rows.y.round())
+    assert advice in lrpipe.fit(frame, formula="y ~ a").fitted.checks[0]
+
+
+@pytest.mark.parametrize("options", [{"alpha": 1}, {"solver": "sgd"}, {"power": 1.2}])
+def test_what_a_family_does_not_go_with_is_refused_by_name(options):
+    with pytest.raises(lrpipe.InputError, match=next(iter(options))):
+        lrpipe.fit(outcomes("poisson"), target="y", family="poisson", **options)
+
+
+def test_workspaces_and_online_learning_refuse_a_family():
+    model = lrpipe.fit(write(outcomes("poisson"), "data/1.csv"), formula="y ~ a + offset(n)")
+    for use in (lambda: run(target="y", family="poisson"), lambda: lrpipe.OnlineRegressor(start=model)):
+        with pytest.raises(lrpipe.InputError, match="family|offset"):
+            use()
