@@ -83,7 +83,7 @@ def parse_formula(formula: str, variables: Variables, others: list[str]) -> Form
     target = variables.target(left[0])
     dot = [name for name in others if name not in variables.sources(target)]
     right, offsets = _without_offsets(formula, tokens[tokens.index("~") + 1 :])
-    added = [variables.target(f"I{token.removeprefix('offset').lstrip()}") for token in offsets]
+    added = [Variable(text, variables.target(f"I({text})").expr) for text in offsets]
     dot = [name for name in dot if not any(name in variables.sources(offset) for offset in added)]
     terms = _Expansion(formula, right, variables, dot).terms()
     if any(variable.expr == target.expr for term in terms for variable in term):
@@ -92,14 +92,14 @@ def parse_formula(formula: str, variables: Variables, others: list[str]) -> Form
 
 
 def _without_offsets(formula: str, tokens: list[str]) -> tuple[list[str], list[str]]:
-    """The other tokens, and those of the offsets."""
+    """The other tokens, and the expressions of the offsets."""
     others: list[str] = []
     offsets = []
     for before, token, after in zip(["+", *tokens], tokens, [*tokens[1:], "+"]):
         if not re.match(r"offset\s*\(", token):
             others.append(token)
         elif before == "+" and after in ("+", "-") and others.count("(") == others.count(")"):
-            offsets.append(token)
+            offsets.append(token.partition("(")[2].removesuffix(")"))
             others = others[:-1]
         else:
             _fail(formula, "must add its offset as a term by itself, as in y ~ x + offset(log(n))")

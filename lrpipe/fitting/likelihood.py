@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -12,11 +11,11 @@ from lrpipe.data.reducers import Reducer
 from lrpipe.design.family import Family
 from lrpipe.errors import InputError, listed, quoted
 from lrpipe.fitting.diagnostics import importance_of
+from lrpipe.fitting.estimate import Estimate
 from lrpipe.fitting.inference import covariance_of, inference_of
 from lrpipe.fitting.predictor import make_predictor
 from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solvers.newton import Optimum, Point, WorkingDataset, constant_model, maximise
-from lrpipe.fitting.solvers.solver import Solution
 from lrpipe.linalg.block import Block
 from lrpipe.options.groups import Solving
 
@@ -63,8 +62,7 @@ def _null_model(problem: Problem, dataset: Dataset) -> tuple[float, float, float
     return constant + step, max(0.0, deviance - step * score), saturated
 
 
-def fit_family(problem: Problem, dataset: Dataset, options: Solving) -> tuple[Solution, dict[str, Any]]:
-    """The solution, and the fields of `Fitted` that depend on the family."""
+def fit_family(problem: Problem, dataset: Dataset, options: Solving) -> Estimate:
     family = dataset.design.family
     constant, null_deviance, saturated = _null_model(problem, dataset)
     optimum = maximise(problem, dataset, constant_model(problem, constant))
@@ -97,18 +95,19 @@ def fit_family(problem: Problem, dataset: Dataset, options: Solving) -> tuple[So
     separated = [problem.terms.names[j] for j in np.flatnonzero(optimum.separated)]
     squares = last.working.sums.squares
     total = problem.moments.target_squares(problem.moments.target_mean)
-    fields = {
-        "predictor": predictor,
-        "inference": inference,
-        "deviance": optimum.deviance,
-        "null_deviance": null_deviance,
-        "dispersion": None if math.isnan(dispersion) else dispersion,
-        "separated": separated,
-        "r2": 1 - squares / total if total > 0 else None,
-        "importance": _importance(problem, optimum),
-        "checks": [*_on_separation(separated), *covariance.checks],
-    }
-    return replace(last.solution, linear=linear, residual_squares=squares, correction=None), fields | {"origin": origin}
+    return Estimate(
+        solution=replace(last.solution, linear=linear, residual_squares=squares, correction=None),
+        predictor=predictor,
+        origin=origin,
+        inference=inference,
+        r2=1 - squares / total if total > 0 else None,
+        importance=_importance(problem, optimum),
+        checks=[*_on_separation(separated), *covariance.checks],
+        deviance=optimum.deviance,
+        null_deviance=null_deviance,
+        dispersion=None if math.isnan(dispersion) else dispersion,
+        separated=separated,
+    )
 
 
 def _importance(problem: Problem, optimum: Optimum) -> dict[str, float]:

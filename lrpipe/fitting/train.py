@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,13 +14,14 @@ from lrpipe.design.terms import NONE_KEPT
 from lrpipe.errors import InputError, counted, quoted
 from lrpipe.fitting.baselines import baselines_of, review_baselines
 from lrpipe.fitting.diagnostics import importance_and_leak, review
+from lrpipe.fitting.estimate import Estimate
 from lrpipe.fitting.inference import infer, total_squares
 from lrpipe.fitting.likelihood import fit_family
 from lrpipe.fitting.noise import uneven_noise
 from lrpipe.fitting.predictor import make_predictor
 from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solve import solve
-from lrpipe.fitting.solvers.solver import Checkpoint, Solution, Solver
+from lrpipe.fitting.solvers.solver import Checkpoint, Solver
 from lrpipe.fitting.validation import penalty_path
 from lrpipe.linalg.linear import Linear
 from lrpipe.model.fitted import Fitted, PenaltyPath
@@ -86,16 +86,18 @@ def train(
     if design.is_least_squares:
         if solver.name != "exact":
             solver = dataclasses.replace(solver, start=earlier, checkpoint=checkpoint)
-        solution, fields = _least_squares(problem, dataset, solver, settings)
+        estimate = _least_squares(problem, dataset, solver, settings)
     else:
-        solution, fields = fit_family(problem, dataset, solver.options)
+        estimate = fit_family(problem, dataset, solver.options)
+
+    solution = estimate.solution
     linear = solution.linear
     names = problem.terms.names
     coefficients = linear.theta[problem.columns] + 0.0  # the sum turns -0.0 into 0.0
     if design.intercept:
         coefficients[0] = linear.intercept(solution.correction)
-    origin = fields.pop("origin")
-    checks = [*design.remarks, *fields.pop("checks"), *review(problem, dataset.sample, settings), *on_baselines]
+    origin = estimate.origin
+    checks = [*design.remarks, *estimate.checks, *review(problem, dataset.sample, settings), *on_baselines]
     streamed = solution.descent.epochs if solution.descent and solver.options.stochastic else 0
     return Fitted(
         coefficients=dict(zip(names, coefficients.tolist())),
@@ -115,14 +117,19 @@ def train(
         options=settings.options(without=RESOURCES),
         design=design,
         columns=np.flatnonzero(origin >= 0)[np.searchsorted(origin[origin >= 0], problem.columns)].tolist(),
-        **fields,
+        predictor=estimate.predictor,
+        inference=estimate.inference,
+        r2=estimate.r2,
+        importance=estimate.importance,
+        uneven_noise=estimate.uneven_noise,
+        deviance=estimate.deviance,
+        null_deviance=estimate.null_deviance,
+        dispersion=estimate.dispersion,
+        separated=estimate.separated,
     )
 
 
-def _least_squares(
-    problem: Problem, dataset: Dataset, solver: Solver, settings: Settings
-) -> tuple[Solution, dict[str, Any]]:
-    """As `fit_family`."""
+def _least_squares(problem: Problem, dataset: Dataset, solver: Solver, settings: Settings) -> Estimate:
     solution = solve(problem, dataset, solver)
     predictor, origin = make_predictor(problem, solution.linear)
     has_errors = solver.name == "exact" and not solver.alpha and not settings.retraining.half_life
@@ -131,12 +138,13 @@ def _least_squares(
     sample = dataset.sample
     noise = uneven_noise(dataset.design, solution.linear, sample, list(importance)) if inference and sample else ""
     total = total_squares(problem, solution)
-    return solution, {
-        "predictor": predictor,
-        "origin": origin,
-        "inference": inference,
-        "r2": 1 - solution.residual_squares / total if total > 0 else None,
-        "importance": importance,
-        "uneven_noise": noise,
-        "checks": [*doubts, *leak],
-    }
+    return Estimate(
+        solution=solution,
+        predictor=predictor,
+        origin=origin,
+        inference=inference,
+        r2=1 - solution.residual_squares / total if total > 0 else None,
+        importance=importance,
+        uneven_noise=noise,
+        checks=[*doubts, *leak],
+    )

@@ -77,8 +77,6 @@ class Predicting:
     def __post_init__(self) -> None:
         if self.scale not in (None, "link"):
             raise InputError(f"--scale cannot be {quoted(self.scale)}. It takes 'link'.")
-        if self.scale and self.model.design.family_name == "gaussian":
-            raise InputError("--scale link is for a model with a --family. This one predicts on that scale anyway.")
         if self.interval is not None:
             if not 0 < self.interval < 1:
                 raise InputError(f"--interval {self.interval:g} must lie between 0 and 1, such as 0.95.")

@@ -1,0 +1,25 @@
+"""What least squares and the families each contribute to a model."""
+
+from dataclasses import dataclass, field
+
+from lrpipe.arrays import Array
+from lrpipe.fitting.solvers.solver import Solution
+from lrpipe.model.fitted import Inference, Predictor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """Most fields are those of `Fitted`."""
+
+    solution: Solution
+    predictor: Predictor
+    origin: Array  # as `make_predictor` gives it
+    inference: Inference | None
+    r2: float | None
+    importance: dict[str, float]
+    checks: list[str]
+    uneven_noise: str = ""
+    deviance: float | None = None
+    null_deviance: float | None = None
+    dispersion: float | None = None
+    separated: list[str] = field(default_factory=list)
