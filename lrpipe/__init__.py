@@ -4,17 +4,27 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.3.0"
-__all__ = ["InputError", "LinearRegression", "Model", "OnlineRegressor", "fit", "load", "stored_rows"]
+__all__ = [
+    "InputError",
+    "LinearRegression",
+    "LogisticRegression",
+    "Model",
+    "OnlineRegressor",
+    "fit",
+    "load",
+    "stored_rows",
+]
 
 if TYPE_CHECKING:
     from lrpipe.api import Model, fit, load, stored_rows
     from lrpipe.errors import InputError
-    from lrpipe.estimator import LinearRegression
+    from lrpipe.estimator import LinearRegression, LogisticRegression
     from lrpipe.online.regressor import OnlineRegressor
 
 _HOMES = {
     "InputError": "errors",
     "LinearRegression": "estimator",
+    "LogisticRegression": "estimator",
     "OnlineRegressor": "online.regressor",
 }
 

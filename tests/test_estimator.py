@@ -4,12 +4,13 @@ import pandas as pd
 import pytest
 import zarr
 from helpers import SOLVERS
+from sklearn import linear_model
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from lrpipe import LinearRegression
+from lrpipe import LinearRegression, LogisticRegression
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.uniform(0, 1000, (3000, 4))
@@ -22,7 +23,15 @@ def truth(weights=1.0):
     return np.linalg.lstsq(np.c_[np.ones(len(X)), X] * roots[:, None], Y * roots)[0]
 
 
-@parametrize_with_checks([LinearRegression(), LinearRegression(solver="cg", alpha=0.01)])
+@parametrize_with_checks(
+    [
+        LinearRegression(),
+        LinearRegression(solver="cg", alpha=0.01),
+        LinearRegression(family="poisson"),
+        LogisticRegression(),
+    ]
+)
+@pytest.mark.filterwarnings("ignore:No finite estimate")
 def test_scikit_learn_conventions(estimator, check):
     check(estimator)
 
@@ -58,3 +67,26 @@ def test_works_in_a_pipeline_and_a_grid_search():
     search = GridSearchCV(pipeline, {"linearregression__alpha": [0, 100.0]}, cv=3).fit(X, Y + X[:, 0] ** 2 / 100)
     assert search.best_params_ == {"linearregression__alpha": 0}
     assert search.best_score_ > 0.9999
+
+
+EXACTLY = {"solver": "newton-cholesky", "tol": 1e-12}
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, da.from_array])
+def test_logistic_regression(wrap):
+    labels = np.where(np.random.default_rng(1).logistic(size=3000) < (Y + 250) / 500, "yes", "no")
+    expected = linear_model.LogisticRegression(C=np.inf, **EXACTLY).fit(X, labels, W)
+    found = LogisticRegression().fit(wrap(X), labels, W)
+    np.testing.assert_allclose(found.coef_, expected.coef_, rtol=1e-7)
+    np.testing.assert_allclose(found.predict_proba(wrap(X)), expected.predict_proba(X), rtol=1e-7)
+    np.testing.assert_array_equal(found.predict(wrap(X)), expected.predict(X))
+
+
+def test_a_family():
+    counts = np.random.default_rng(1).poisson(np.exp(Y / 1000))
+    expected = linear_model.TweedieRegressor(power=1.2, alpha=0, **EXACTLY).fit(X, counts, W)
+    found = LinearRegression(family="tweedie", power=1.2).fit(X, counts, W)
+    np.testing.assert_allclose(found.predict(da.from_array(X)), expected.predict(X), rtol=1e-7)
+    assert not hasattr(found, "partial_fit")
+    with pytest.raises(ValueError, match="of y is 0. In the gamma family it must be above 0"):
+        LinearRegression(family="gamma").fit(X, counts)

@@ -16,8 +16,9 @@ from lrpipe.fitting.inference import covariance_of, inference_of
 from lrpipe.fitting.predictor import make_predictor
 from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solvers.newton import Optimum, Point, WorkingDataset, constant_model, maximise
+from lrpipe.fitting.solvers.solver import Solver
 from lrpipe.linalg.block import Block
-from lrpipe.options.groups import Solving
+from lrpipe.linalg.factorisation import cholesky
 
 NULL_STEPS = 50
 
@@ -47,9 +48,8 @@ def _null_model(problem: Problem, dataset: Dataset) -> tuple[float, float, float
     mean = problem.moments.target_mean
     target = problem.basis.layout.target
     if problem.moments.low[target] == problem.moments.high[target] and problem.moments.low[target] in family.bounds:
-        raise InputError(
-            f"{quoted(design.target.name)} is {mean:g} in every row, so there is nothing to learn from it."
-        )
+        what = "of one class" if design.family_name == "binomial" else f"{mean:g}"
+        raise InputError(f"{quoted(design.target.name)} is {what} in every row, so there is nothing to learn from it.")
     constant = family.predictor(mean) if design.intercept else 0.0
     if design.intercept and design.offset and dataset.sample:
         constant -= float(np.mean(dataset.sample.offset))
@@ -62,63 +62,78 @@ def _null_model(problem: Problem, dataset: Dataset) -> tuple[float, float, float
     return constant + step, max(0.0, deviance - step * score), saturated
 
 
-def fit_family(problem: Problem, dataset: Dataset, options: Solving) -> Estimate:
-    family = dataset.design.family
+def fit_family(problem: Problem, dataset: Dataset, solver: Solver) -> Estimate:
     constant, null_deviance, saturated = _null_model(problem, dataset)
-    optimum = maximise(problem, dataset, constant_model(problem, constant))
-    last = optimum.last
+    optimum = maximise(problem, solver.penalty, dataset, constant_model(problem, constant))
     linear = problem.linear(problem.beta(optimum.linear.theta))
     predictor, origin = make_predictor(problem, linear)
-    is_classical = options.errors == "classical" and not dataset.design.cluster
+    separated = [problem.terms.names[j] for j in np.flatnonzero(optimum.separated)]
+    squares = optimum.last.working.sums.squares
+    total = problem.moments.target_squares(problem.moments.target_mean)
+    estimate = Estimate(
+        solution=replace(optimum.last.solution, linear=linear, residual_squares=squares, correction=None),
+        predictor=predictor,
+        origin=origin,
+        inference=None,
+        r2=1 - squares / total if total > 0 else None,
+        importance=_importance(problem, optimum),
+        checks=on_separation(separated),
+        deviance=optimum.deviance,
+        null_deviance=null_deviance,
+        separated=separated,
+    )
+    return estimate if solver.alpha else _with_errors(estimate, problem, dataset, solver, optimum, saturated)
+
+
+def _with_errors(
+    estimate: Estimate, problem: Problem, dataset: Dataset, solver: Solver, optimum: Optimum, saturated: float
+) -> Estimate:
+    design = dataset.design
+    family = design.family
+    last = optimum.last
     # As in statsmodels, classical errors take the expected information, and the others the observed one.
-    if is_classical and not family.is_canonical:
-        last = Point.at(problem, optimum.linear, WorkingDataset(dataset, optimum.linear, expected=True))
+    if solver.options.errors == "classical" and not design.cluster and not family.is_canonical:
+        expected = WorkingDataset(dataset, optimum.linear, expected=True)
+        last = Point.at(problem, solver.penalty, optimum.linear, expected)
     assert last.solution.factorisation is not None
     rows = problem.moments.rows
     rank = len(last.solution.factorisation.kept)
     dispersion = 1.0
     if family.has_dispersion:
         dispersion = last.working.sums.pearson / (rows - rank) if rows > rank else math.nan
-    covariance = covariance_of(last.problem, last.solution, last.working, options, dispersion, is_hc1=False)
+    covariance = covariance_of(last.problem, last.solution, last.working, solver.options, dispersion, is_hc1=False)
     covariance = covariance._replace(unknown=covariance.unknown | optimum.separated)
     minus_twice = optimum.deviance - 2 * saturated
     inference = inference_of(
         last.problem,
         last.solution,
         covariance,
-        origin,
-        df_model=rank - dataset.design.intercept,
-        normal=not family.has_dispersion and not dataset.design.cluster,
+        estimate.origin,
+        df_model=rank - design.intercept,
+        normal=not family.has_dispersion and not design.cluster,
         aic=None if math.isnan(minus_twice) else minus_twice + 2 * rank,
         bic=None if math.isnan(minus_twice) else minus_twice + math.log(rows) * rank,
     )
-    separated = [problem.terms.names[j] for j in np.flatnonzero(optimum.separated)]
-    squares = last.working.sums.squares
-    total = problem.moments.target_squares(problem.moments.target_mean)
-    return Estimate(
-        solution=replace(last.solution, linear=linear, residual_squares=squares, correction=None),
-        predictor=predictor,
-        origin=origin,
+    return replace(
+        estimate,
         inference=inference,
-        r2=1 - squares / total if total > 0 else None,
-        importance=_importance(problem, optimum),
-        checks=[*_on_separation(separated), *covariance.checks],
-        deviance=optimum.deviance,
-        null_deviance=null_deviance,
         dispersion=None if math.isnan(dispersion) else dispersion,
-        separated=separated,
+        checks=[*estimate.checks, *covariance.checks],
     )
 
 
 def _importance(problem: Problem, optimum: Optimum) -> dict[str, float]:
     """The rise in mean deviance without each feature, to second order."""
     working = optimum.last.problem
-    assert optimum.last.solution.factorisation is not None
-    losses = importance_of(working, optimum.last.solution.factorisation, optimum.linear.theta[problem.columns])
+    beta = optimum.linear.theta[problem.columns]
+    if (factor := optimum.last.solution.factorisation) is None:  # under a penalty, which keeps aliased terms
+        factor = cholesky(working.gram)
+        beta = factor.solve(working.gram @ beta)
+    losses = importance_of(working, factor, beta)
     return {name: loss * working.weight / problem.weight for name, loss in losses.items()}
 
 
-def _on_separation(terms: list[str]) -> list[str]:
+def on_separation(terms: list[str]) -> list[str]:
     if not terms:
         return []
     return [

@@ -82,13 +82,13 @@ def train(
     design = dataset.design
     problem = problem_of(dataset, settings.penalty, baselines)
     on_baselines = review_baselines(problem, settings, first_fit=earlier is None)
-    solver, path = resolve(problem, dataset, settings)
+    solver, path = resolve(problem, dataset, settings, with_path=design.is_least_squares)
     if design.is_least_squares:
         if solver.name != "exact":
             solver = dataclasses.replace(solver, start=earlier, checkpoint=checkpoint)
         estimate = _least_squares(problem, dataset, solver, settings)
     else:
-        estimate = fit_family(problem, dataset, solver.options)
+        estimate = fit_family(problem, dataset, solver)
 
     solution = estimate.solution
     linear = solution.linear

@@ -31,9 +31,10 @@ def refuse_conflicts(settings: Settings) -> None:
     if "power" in given and settings.columns.family != "tweedie":
         raise InputError("--power needs --family tweedie.")
     option = needing_newton(settings)
-    if option and (penalised or settings.solving.solver not in ("auto", "exact")):
-        other = "--alpha" if penalised else f"--solver {settings.solving.solver}"
-        raise InputError(f"{option} does not go with {other}: it is fitted exactly, and without a penalty.")
+    if option and settings.solving.solver not in ("auto", "exact"):
+        raise InputError(f"{option} does not go with --solver {settings.solving.solver}. Leave the solver out.")
+    if option and settings.penalty.alpha == "auto":
+        raise InputError(f"{option} does not go with --alpha auto. Give a number.")
     for name in given:
         takers = [solver for solver, names in SUPPORTED.items() if name in names]
         if takers and settings.solving.solver not in takers:

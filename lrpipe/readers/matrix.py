@@ -115,3 +115,9 @@ class MatrixPart:
                 f"Values must not be infinity or beyond ±{limits.MAGNITUDE:g}, the target must not be NaN, "
                 "and weights must not be negative."
             )
+        family = self.design.family
+        if not self.design.is_least_squares and len(outside := np.flatnonzero(family.is_outside(block.target))):
+            raise InputError(
+                f"Row {rows[outside[0]]} of y is {block.target[outside[0]]:g}. "
+                f"In the {self.design.family_name} family it must be {family.support}."
+            )

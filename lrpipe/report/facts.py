@@ -9,7 +9,7 @@ import numpy as np
 
 from lrpipe.design.design import needs_of
 from lrpipe.errors import counted, listed
-from lrpipe.model.fitted import Fitted, Inference
+from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import Curve, Record
 
 
@@ -86,7 +86,10 @@ def headline(model: Fitted) -> str:
     return f"{design.target.name}{event}: {size}, {how}{offset}"
 
 
-def _deviances(model: Fitted, inference: Inference) -> Iterator[str]:
+def _deviances(model: Fitted) -> Iterator[str]:
+    if not (inference := model.inference):
+        yield f"Deviance {number(model.deviance, 6)}, null deviance {number(model.null_deviance, 6)}"
+        return
     null = f"null deviance {number(model.null_deviance, 6)} on {model.rows - model.design.intercept:,}"
     yield f"Deviance {number(model.deviance, 6)} on {inference.df_residual:,} df, {null}"
     dispersion = number(model.dispersion) if model.design.family.has_dispersion else "taken to be 1"
@@ -97,7 +100,7 @@ def _deviances(model: Fitted, inference: Inference) -> Iterator[str]:
 def fit_statistics(model: Fitted) -> Iterator[str]:
     inference = model.inference
     is_least_squares = model.design.is_least_squares
-    yield from _deviances(model, inference) if inference and not is_least_squares else _least_squares(model)
+    yield from _least_squares(model) if is_least_squares else _deviances(model)
     if inference and inference.kind == "robust":
         yield f"Standard errors are robust ({'HC1' if is_least_squares else 'HC0'})"
     elif inference and model.design.cluster:
@@ -178,7 +181,7 @@ def importance(model: Fitted) -> Iterator[str]:
 def convergence(model: Fitted) -> str:
     descent = model.descent
     if not model.design.is_least_squares:
-        return f"Newton's method converged. With the errors, that took {model.passes} passes over the rows."
+        return f"Newton's method converged, in {model.passes} passes over the rows."
     if descent is None:
         return "It was solved directly, so there was nothing to converge."
     excess = descent.excess_cost

@@ -7,7 +7,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from helpers import assert_same, command, command_json, in_duckdb, run, table, write
 from scipy import stats
-from sklearn import metrics
+from sklearn import linear_model, metrics
 
 import lrpipe
 
@@ -125,6 +125,37 @@ def test_a_level_without_events_is_named_and_spoils_nothing(family, level):
     assert 0 < model.predict(frame[frame.g == level]).max() < 1e-7
 
 
+@pytest.mark.parametrize("l1_ratio", [0, 0.5, 1])
+def test_a_penalised_logistic_fit(l1_ratio):
+    frame = outcomes("binomial", 1000).assign(y=lambda rows: (rows.y > 0.5) & (rows.g != "south"))
+    model = lrpipe.fit(
+        frame, formula="y ~ a + b + n + g", family="binomial", weights="w", alpha=0.02, l1_ratio=l1_ratio
+    )
+    X = pd.get_dummies(frame[["a", "b", "n", "g"]]).to_numpy(float)
+    spreads = np.sqrt(np.cov(X.T, aweights=frame.w, ddof=0).diagonal())
+    X = (X - X.mean(axis=0)) / spreads
+    exactly = {"solver": "saga", "tol": 1e-11, "max_iter": 10_000, "random_state": 0}
+    expected = linear_model.LogisticRegression(C=1 / (0.02 * frame.w.sum()), l1_ratio=l1_ratio, **exactly)
+    chances = expected.fit(X, frame.y, frame.w).predict_proba(X)[:, 1]
+    found = np.array(list(model.coefficients.values())[1:])
+    np.testing.assert_allclose(found * spreads, expected.coef_[0], atol=1e-7)
+    np.testing.assert_array_equal(found == 0, expected.coef_[0] == 0)
+    np.testing.assert_allclose(model.predict(frame), chances, atol=1e-7)
+    deviance = 2 * metrics.log_loss(frame.y, chances, sample_weight=frame.w, normalize=False)
+    assert model.to_dict()["deviance"] == pytest.approx(deviance)
+
+
+@pytest.mark.parametrize(("family", "power"), [("poisson", 1), ("gamma", 2), ("tweedie", 1.5)])
+def test_ridge_in_the_columns_own_units(family, power):
+    frame = outcomes(family)
+    model = lrpipe.fit(frame, formula="y ~ a + g", family=family, alpha=0.3, standardize=False, report="report.html")
+    X = pd.get_dummies(frame[["a", "g"]])
+    expected = linear_model.TweedieRegressor(power=power, alpha=0.3, solver="newton-cholesky", tol=1e-12).fit(
+        X, frame.y
+    )
+    np.testing.assert_allclose(list(model.coefficients.values()), [expected.intercept_, *expected.coef_], atol=1e-8)
+
+
 def test_complete_separation_is_named():
     frame = table().eval("y = a > 3")
     model = lrpipe.fit(frame, formula="y ~ a", family="binomial")
@@ -173,7 +204,7 @@ def test_least_squares_offers_the_family(family, advice):
     assert advice in lrpipe.fit(frame, formula="y ~ a").fitted.checks[0]
 
 
-@pytest.mark.parametrize("options", [{"alpha": 1}, {"solver": "sgd"}, {"power": 1.2}])
+@pytest.mark.parametrize("options", [{"alpha": "auto"}, {"solver": "sgd"}, {"power": 1.2}])
 def test_what_a_family_does_not_go_with_is_refused_by_name(options):
     with pytest.raises(lrpipe.InputError, match=next(iter(options))):
         lrpipe.fit(outcomes("poisson"), target="y", family="poisson", **options)

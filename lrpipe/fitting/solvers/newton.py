@@ -15,11 +15,13 @@ from lrpipe.design.family import Family
 from lrpipe.errors import InputError
 from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solvers.exact import is_ill_conditioned, solve_exact
+from lrpipe.fitting.solvers.penalised import penalised_step, penalty_of
 from lrpipe.fitting.solvers.solver import Solution
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.factorisation import cholesky
 from lrpipe.linalg.linear import Linear
 from lrpipe.linalg.moments import Moments
+from lrpipe.options.groups import Penalty
 
 S = TypeVar("S")
 MOST_STEPS = 100
@@ -93,6 +95,13 @@ class WorkingDataset(Dataset):
         self._rows = rows
         self._transform = functools.partial(working_rows, family, linear, expected)
 
+    @property
+    def scores(self) -> Array:
+        """(columns of the basis,): minus the gradient of half the deviance."""
+        gram = self.moments.gram
+        scores: Array = gram[:, self.moments.basis.target] + self.moments.basis.target_shift * gram[:, 0]
+        return scores
+
     def reduce(self, label: str, reducer: Reducer[S]) -> S:
         return self._rows.reduce(label, Mapped(self._transform, reducer))
 
@@ -107,8 +116,10 @@ class Point:
     solution: Solution
 
     @classmethod
-    def at(cls, problem: Problem, linear: Linear, working: WorkingDataset) -> "Point":
+    def at(cls, problem: Problem, penalty: Penalty, linear: Linear, working: WorkingDataset) -> "Point":
         own = problem.with_moments(working.moments)
+        if penalty.applies:
+            return cls(linear, working, own, penalised_step(problem, penalty, linear, own))
         rows = working if is_ill_conditioned(own) else Dataset(working.design, working.engine, working.limit)
         return cls(linear, working, own, solve_exact(own, rows))
 
@@ -123,10 +134,15 @@ class Point:
 
     @property
     def decrement(self) -> float:
-        """By how much the step would lower the deviance, were that quadratic."""
+        """The step's squared length, by the information."""
         columns = np.delete(np.arange(len(self.step)), self.problem.basis.target)
         step = self.step[columns]
         return max(0.0, float(step @ self.problem.moments.gram[np.ix_(columns, columns)] @ step))
+
+    @property
+    def next_deviance(self) -> float:
+        """After the step, to second order."""
+        return max(0.0, self.working.sums.deviance - 2 * float(self.step @ self.working.scores) + self.decrement)
 
 
 class Optimum(NamedTuple):
@@ -184,22 +200,21 @@ def _from_sample(problem: Problem, dataset: Dataset, start: Linear) -> Linear:
         cost = damped
         best = linear
         gram = problem.products(moments, problem.columns) + np.diag(damping)
-        sums = moments.gram[:, basis.target] + moments.basis.target_shift * moments.gram[:, 0]
         step = cholesky(gram * np.multiply.outer(problem.live, problem.live)).solve(
-            problem.project(sums) - damping * beta
+            problem.project(working.scores) - damping * beta
         )
         linear = _moved(problem, linear, problem.lift(step))
     return best
 
 
-def maximise(problem: Problem, dataset: Dataset, start: Linear) -> Optimum:
-    """The maximum of the likelihood, with a step halved until the deviance falls."""
+def maximise(problem: Problem, penalty: Penalty, dataset: Dataset, start: Linear) -> Optimum:
+    """The maximum of the penalised likelihood, with a step halved until that rises."""
     reaches = _reaches(problem)
     settled = SETTLED if problem.moments.rows < MANY_ROWS else SETTLED_ON_MANY_ROWS
     is_linear = dataset.design.family.link == "identity"
     with progress.activity("Training", None) as activity:
         linear = start if is_linear else _from_sample(problem, dataset, start)
-        point = Point.at(problem, linear, WorkingDataset(dataset, linear))
+        point = Point.at(problem, penalty, linear, WorkingDataset(dataset, linear))
         scale = point.working.sums.deviance
         was_flat = False
         for steps in range(1, MOST_STEPS + 1):
@@ -210,22 +225,26 @@ def maximise(problem: Problem, dataset: Dataset, start: Linear) -> Optimum:
             unit = problem.spreads[problem.basis.target] if is_linear else 1.0
             is_flat = point.decrement <= 1e-10 * min(scale / problem.moments.rows * 100, deviance + scale * 1e-3)
             if (size <= settled * unit and moves.max() <= 100 * settled * unit) or (is_flat and was_flat):
-                separated = (moves[problem.columns] > RUNAWAY) & (not is_linear)
+                separated = (moves[problem.columns] > RUNAWAY) & (not is_linear and not penalty.applies)
                 linear = _moved(problem, point.linear, point.step)
-                return Optimum(linear, point, max(0.0, deviance - point.decrement), separated, steps)
+                return Optimum(linear, point, point.next_deviance, separated, steps)
             was_flat = is_flat
-            point = _next(problem, dataset, point, 1.0 if is_linear else min(1.0, LONGEST_STEP / max(size, 1e-300)))
+            length = 1.0 if is_linear else min(1.0, LONGEST_STEP / max(size, 1e-300))
+            point = _next(problem, penalty, dataset, point, length)
     raise InputError(
         f"Newton's method has not converged in {MOST_STEPS} steps. Look for wild values, or use fewer terms."
     )
 
 
-def _next(problem: Problem, dataset: Dataset, point: Point, length: float) -> Point:
-    deviance = point.working.sums.deviance
+def _next(problem: Problem, penalty: Penalty, dataset: Dataset, point: Point, length: float) -> Point:
+    def cost(linear: Linear, working: WorkingDataset) -> float:
+        return working.sums.deviance / (2 * problem.weight) + penalty_of(problem, penalty, linear)
+
+    before = cost(point.linear, point.working)
     for _ in range(MOST_HALVINGS):
         linear = _moved(problem, point.linear, length * point.step)
         working = WorkingDataset(dataset, linear)
-        if working.sums.deviance <= deviance * (1 + 1e-11) and np.isfinite(working.moments.gram).all():
-            return Point.at(problem, linear, working)
+        if cost(linear, working) <= before * (1 + 1e-11) and np.isfinite(working.moments.gram).all():
+            return Point.at(problem, penalty, linear, working)
         length /= 2
     raise InputError("Newton's method cannot lower the deviance. Look for wild values, or use fewer terms.")

@@ -9,6 +9,7 @@ from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solvers.solver import Solution, Solver
 from lrpipe.kernels.coordinate_descent import coordinate_descent
 from lrpipe.linalg.factorisation import cholesky
+from lrpipe.linalg.linear import Linear
 from lrpipe.model.fitted import Descent
 from lrpipe.options.groups import Penalty
 
@@ -26,8 +27,8 @@ class Optimum(NamedTuple):
 class Quadratic:
     """The cost as a function of the penalised coefficients, in the units in which they are penalised."""
 
-    def __init__(self, problem: Problem, penalty: Penalty) -> None:
-        scales = problem.penalty_scales(penalty.standardize)
+    def __init__(self, problem: Problem, penalty: Penalty, scaled_as: Problem | None = None) -> None:
+        scales = (scaled_as or problem).penalty_scales(penalty.standardize)
         self.problem = problem
         self.l1_ratio = penalty.l1_ratio
         self.free = np.flatnonzero((scales > 0) & problem.live)
@@ -126,6 +127,24 @@ class Quadratic:
         exact[active] = cholesky(block).solve(self.right[active] - l1 * np.sign(beta[active]))
         slack = np.abs(self.right - self.gram @ exact)[beta == 0]
         return exact if (np.sign(exact) == np.sign(beta)).all() and (slack <= l1 * (1 + 1e-9)).all() else None
+
+
+def penalty_of(problem: Problem, penalty: Penalty, linear: Linear) -> float:
+    scaled = linear.theta[problem.columns] * problem.penalty_scales(penalty.standardize)
+    mixed = penalty.l1_ratio * np.abs(scaled).sum() + (1 - penalty.l1_ratio) * (scaled @ scaled) / 2
+    return float(penalty.alpha) * float(mixed)
+
+
+def penalised_step(problem: Problem, penalty: Penalty, linear: Linear, working: Problem) -> Solution:
+    """The fit to Newton's working rows at `linear`, with the penalty on where that step ends."""
+    beta = linear.theta[problem.columns]
+    quadratic = Quadratic(working, penalty, scaled_as=problem)
+    free = quadratic.free
+    quadratic.right += quadratic.gram @ (beta[free] * quadratic.scales)
+    found = quadratic.solve(float(penalty.alpha) * problem.weight / working.weight, beta)
+    step = np.zeros(len(problem))
+    step[free] = found.beta[free] - beta[free]
+    return Solution(working.linear(step), 0.0, found.aliased, alpha=float(penalty.alpha))
 
 
 def solve_penalised(problem: Problem, solver: Solver) -> Solution:
