@@ -263,7 +263,7 @@ class LogisticRegression(ClassifierMixin, _Estimator):  # type: ignore[misc]
         classes = np.unique(labels)
         if len(classes) > 2:
             raise InputError(f"Only binary classification is supported, and y has {len(classes)} classes.")
-        self._fit(X, (labels == classes[-1]).astype(np.float32), sample_weight)
+        self._fit(X, np.isin(labels, classes[-1:]).astype(np.float32), sample_weight)
         self.classes_ = classes
         self.coef_ = self.coef_[None]
         self.intercept_ = np.array([self.intercept_])

@@ -14,6 +14,7 @@ from lrpipe.arrays import Array
 from lrpipe.design.batch import MISSING, BadRow, Batch, Levels
 from lrpipe.design.design import ABSENT, JOINER, Design, FactorTerm, Variable
 from lrpipe.design.expression import evaluate
+from lrpipe.design.notation import MARKERS
 from lrpipe.errors import InputError, quoted
 from lrpipe.kernels.panels import panels_of
 from lrpipe.linalg.block import Block
@@ -160,6 +161,8 @@ class Encoder:
             yield FILTERED, self.filtered()
         if block.extremes[2, block.layout.target]:
             yield NO_TARGET, np.isnan(block.target)
+        if design.event and (block.target > 1).any():
+            yield NO_TARGET, self._target_labels().is_in(MARKERS).fill_null(False).to_numpy()
         if design.weights:
             yield NO_WEIGHT, np.nan_to_num(block.column(block.layout.weight)) == 0
         if design.offset:
@@ -167,16 +170,18 @@ class Encoder:
         if design.cluster and (missing := self.levels(design.cluster).missing()) is not None:
             yield NO_CLUSTER, missing
 
+    def _target_labels(self) -> pl.Series:
+        return self._batch.series(*self._design.target.expr.needs()[0]).cast(pl.String)
+
     def _check_target(self, keep: Array) -> None:
         design = self._design
         if len(rows := np.flatnonzero(keep & design.family.is_outside(self.block.target))):
             problem = f"{self.block.target[rows[0]]:g} is not {design.family.support}"
             if design.event:
-                labels = self._batch.series(*design.target.expr.needs()[0])
-                problem = f"{quoted(labels[int(rows[0])])} is a third label"
+                problem = f"{quoted(self._target_labels()[int(rows[0])])} is a third label"
             raise InputError(
                 f"{self._batch.place(int(rows[0]))}, column {quoted(design.target.name)}: {problem}, which "
-                f"--family {design.family_name} cannot fit. Fix it, or leave such rows out with --where."
+                f"--family {design.family_name} cannot fit. Fix it, or fit with a --where that leaves it out."
             )
 
     def _check_values(self, keep: Array) -> None:

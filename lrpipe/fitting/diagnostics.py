@@ -172,6 +172,7 @@ def _dominated(
             rule = (f"{low:.6g} < " if below else "") + _written(variable.name) + (f" < {high:.6g}" if above else "")
             rule = f"({settings.columns.where}) and {rule}" if settings.columns.where else rule
             effect = "dominate the fit" if variable is problem.design.target else "flatten its slope"
+            effect = effect if problem.design.family.link == "identity" else "may decide its slope"
             findings.append(
                 f"{variable.name}: about {few:.2%} of the rows hold {min(share, 0.9999):.2%} of its variance and "
                 f"{effect}. Pass --where {shlex.quote(rule)}."

@@ -15,12 +15,14 @@ from lrpipe.fitting.estimate import Estimate
 from lrpipe.fitting.inference import covariance_of, inference_of
 from lrpipe.fitting.predictor import make_predictor
 from lrpipe.fitting.problem import Problem
-from lrpipe.fitting.solvers.newton import Optimum, Point, WorkingDataset, constant_model, maximise
+from lrpipe.fitting.solvers.newton import Optimum, Point, Sums, WorkingDataset, constant_model, maximise
 from lrpipe.fitting.solvers.solver import Solver
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.factorisation import cholesky
+from lrpipe.model.fitted import Inference
 
 NULL_STEPS = 50
+WIDEST_OFFSET = 50.0  # as a ratio of exposures, 5e21
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,14 @@ class _Null(Reducer[Array]):
         return sum(states[1:], states[0])
 
 
+def _check_offset(name: str, offsets: Array) -> None:
+    if np.ptp(offsets) > WIDEST_OFFSET:
+        raise InputError(
+            f"The offset {quoted(name)} runs from {offsets.min():.4g} to {offsets.max():.4g}, but is added to a "
+            f"logarithm. If it is an exposure, write log({name})."
+        )
+
+
 def _null_model(problem: Problem, dataset: Dataset) -> tuple[float, float, float]:
     """Its constant, which is 0 without an intercept, and its deviance; and the saturated log-likelihood."""
     design = dataset.design
@@ -51,6 +61,8 @@ def _null_model(problem: Problem, dataset: Dataset) -> tuple[float, float, float
         what = "of one class" if design.family_name == "binomial" else f"{mean:g}"
         raise InputError(f"{quoted(design.target.name)} is {what} in every row, so there is nothing to learn from it.")
     constant = family.predictor(mean) if design.intercept else 0.0
+    if design.offset and dataset.sample and family.link != "identity":
+        _check_offset(design.offset.name, np.asarray(dataset.sample.offset))
     if design.intercept and design.offset and dataset.sample:
         constant -= float(np.mean(dataset.sample.offset))
     for _ in range(NULL_STEPS):
@@ -65,8 +77,9 @@ def _null_model(problem: Problem, dataset: Dataset) -> tuple[float, float, float
 def fit_family(problem: Problem, dataset: Dataset, solver: Solver) -> Estimate:
     constant, null_deviance, saturated = _null_model(problem, dataset)
     optimum = maximise(problem, solver.penalty, dataset, constant_model(problem, constant))
-    linear = problem.linear(problem.beta(optimum.linear.theta))
-    predictor, origin = make_predictor(problem, linear)
+    ordinary = _without_certain_levels(problem, optimum) if optimum.separated.any() else problem
+    linear = ordinary.linear_at(optimum.linear.theta)
+    predictor, origin = make_predictor(ordinary, linear)
     separated = [problem.terms.names[j] for j in np.flatnonzero(optimum.separated)]
     squares = optimum.last.working.sums.squares
     total = problem.moments.target_squares(problem.moments.target_mean)
@@ -83,6 +96,18 @@ def fit_family(problem: Problem, dataset: Dataset, solver: Solver) -> Estimate:
         separated=separated,
     )
     return estimate if solver.alpha else _with_errors(estimate, problem, dataset, solver, optimum, saturated)
+
+
+def _without_certain_levels(problem: Problem, optimum: Optimum) -> Problem:
+    """A new level gets the mean effect of the known ones. Those of separated rows are arbitrary, and must not count."""
+    moments = problem.moments
+    working = optimum.last.working.moments
+    tally = moments.tally.copy()
+    is_certain = working.tally[:, 2] / working.weight < 1e-6 * tally[:, 2] / moments.weight
+    tally[is_certain, 0] *= 1e-12
+    for counts in np.split(tally[:, 0], np.cumsum(problem.basis.labels.sizes))[:-1]:
+        counts *= moments.rows / counts.sum()
+    return problem.with_moments(replace(moments, tally=tally))
 
 
 def _with_errors(
@@ -118,8 +143,20 @@ def _with_errors(
         estimate,
         inference=inference,
         dispersion=None if math.isnan(dispersion) else dispersion,
-        checks=[*estimate.checks, *covariance.checks],
+        checks=[*estimate.checks, *covariance.checks, *_on_overdispersion(problem, inference, last.working.sums)],
     )
+
+
+def _on_overdispersion(problem: Problem, inference: Inference, sums: Sums) -> list[str]:
+    design = problem.design
+    freedom = inference.df_residual
+    counts_events = design.family_name == "poisson" or (design.family_name == "binomial" and design.weights)
+    if not counts_events or inference.kind != "classical" or sums.deviance < 2 * freedom + 6 * math.sqrt(freedom) + 10:
+        return []
+    return [
+        f"The deviance is {sums.deviance / max(freedom, 1):,.1f} times its degrees of freedom. If the rows vary that "
+        "much more than the family allows, the standard errors are too small. Pass --errors robust."
+    ]
 
 
 def _importance(problem: Problem, optimum: Optimum) -> dict[str, float]:
@@ -138,6 +175,6 @@ def on_separation(terms: list[str]) -> list[str]:
         return []
     return [
         f"No finite estimate exists for {listed(terms, 4)}: they tell some rows' outcome with certainty (separation). "
-        "Those rows are predicted as nearly certain, and the other terms are as if they were left out. "
+        "Those rows are predicted as nearly certain, and the other estimates are as if they were left out. "
         "Merge rare levels, or look for a feature that leaks the target."
     ]

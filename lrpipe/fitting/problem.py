@@ -154,7 +154,10 @@ class Problem:
         return projected
 
     def linear(self, beta: Array) -> Linear:
-        linear = Linear.fitted(self.moments, self.theta(beta))
+        return self.linear_at(self.theta(beta))
+
+    def linear_at(self, theta: Array) -> Linear:
+        linear = Linear.fitted(self.moments, theta)
         if not self.design.has_interactions:
             return linear
         return replace(linear, fallback=Fallback(self.design, linear, self.moments))

@@ -64,14 +64,16 @@ class ErrorSums:
             self.variation + other.variation + step**2 * self.weight * share,
         )
 
-    def scores(self, family: Family) -> Scores:
+    def scores(self, family: Family, baseline: float = 0.0) -> Scores:
+        """`baseline` is the training mean, from the same origin as `mean`."""
+        varies = self.variation > 1e-28 * self.weight * self.mean**2  # and not by rounding alone
         is_binomial = isinstance(family, Binomial)
         return Scores(
             rows=self.rows,
             rmse=math.sqrt(self.squares / self.weight),
             mae=self.absolute / self.weight,
-            r2=1 - self.squares / self.variation if self.variation > 0 else None,
-            baseline_rmse=math.sqrt(self.variation / self.weight + self.mean**2),
+            r2=1 - self.squares / self.variation if varies else None,
+            baseline_rmse=math.sqrt(self.variation / self.weight + (self.mean - baseline) ** 2),
             deviance=None if family.link == "identity" else self.deviance / self.weight,
             log_loss=self.log_loss / self.weight if is_binomial else None,
             brier=self.squares / self.weight if is_binomial else None,
@@ -116,7 +118,7 @@ class Ranks(Reducer[Array]):
     linear: Linear
 
     def of(self, block: Block) -> Array:
-        centre = self.linear.theta[0] + self.linear.basis.target_shift
+        centre = self.linear.theta[0]
         places = np.arctan(self.linear.predict(block) - centre) / np.pi + 0.5
         bins = (places * (RANK_BINS - 1)).astype(np.int64)
         weights = block.weights_or_ones()
@@ -180,5 +182,7 @@ def evaluate_data(model: Fitted, origins: Sequence[Any], reading: Reading, engin
     if not sums.rows:
         reasons = "".join(f"; {count:,} with {reason}" for reason, count in dataset.tally.dropped.items())
         raise InputError(f"There are no rows to evaluate on{reasons}.")
-    scores = msgspec.structs.replace(sums.scores(design.family), auc=area_under_curve(*ranks) if ranks else None)
+    baseline = 0.0 if design.family.link == "identity" else model.predictor.mean[model.linear.basis.target]
+    auc = area_under_curve(*ranks) if ranks else None
+    scores = msgspec.structs.replace(sums.scores(design.family, baseline), auc=auc)
     return scores, replace(dataset.tally, unseen=sums.unseen_rows)

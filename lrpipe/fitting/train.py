@@ -34,7 +34,10 @@ def problem_of(dataset: Dataset, penalty: Penalty, baselines: Mapping[str, str] 
     rows = dataset.moments.rows
     if not rows:
         raise InputError(f"No rows are left to learn from{_losses(dataset.tally)}")
-    problem = Problem(dataset.design, dataset.moments, penalty.applies, baselines)
+    moments = dataset.moments
+    if dataset.design.family.link != "identity":  # the target's mean, added to a logarithm, would cost that its digits
+        moments = moments.on(dataclasses.replace(moments.basis, shift=np.append(moments.basis.shift[:-1], 0.0)))
+    problem = Problem(dataset.design, moments, penalty.applies, baselines)
     if rows < problem.live.sum() and not penalty.applies and not dataset.design.underdetermined:
         raise InputError(
             f"There are {counted(rows, 'row')} to learn from and {len(problem):,} terms{_losses(dataset.tally)} "

@@ -123,6 +123,51 @@ def test_a_level_without_events_is_named_and_spoils_nothing(family, level):
         )
     np.testing.assert_allclose(model.predict(others), expected.fittedvalues, rtol=1e-6)
     assert 0 < model.predict(frame[frame.g == level]).max() < 1e-7
+    alone = lrpipe.fit(others, formula="y ~ a + b + g", family=family)
+    new = frame[:5].assign(g="new")
+    np.testing.assert_allclose(model.predict(new), alone.predict(new), rtol=1e-6)
+
+
+def test_the_slope_of_a_level_without_events_is_separated_too():
+    frame = outcomes("binomial", 600).assign(y=lambda rows: rows.y * (rows.g != "south"))
+    model = lrpipe.fit(frame, formula="y ~ a * g", family="binomial", errors="robust")
+    assert model.to_dict()["separated"] == ["g[T.south]", "a:g[T.south]"]
+
+
+@pytest.mark.parametrize("family", ["poisson", "tweedie"])
+@pytest.mark.parametrize("rows", [10, 500])
+def test_one_event_at_the_end_of_a_feature_is_separation(family, rows):
+    frame = pd.DataFrame({"x": range(rows), "y": [0] * (rows - 1) + [5]})
+    found = lrpipe.fit(frame, formula="y ~ x", family=family).to_dict()
+    assert (found["separated"], found["aliased"]) == (["Intercept", "x"], [])
+
+
+def test_an_aliased_term_takes_no_share_of_the_effect():
+    frame = outcomes("gamma", 600).eval("twice = 2 * a").eval("h = g == 'north'")
+    model = lrpipe.fit(frame, formula="y ~ a + twice + g + C(h)", family="gamma")
+    expected = reference_fit("y ~ a + g", frame, "gamma").params.to_dict()
+    assert model.coefficients == pytest.approx(expected | {"twice": 0, "C(h)[T.True]": 0}, rel=1e-7)
+
+
+@pytest.mark.parametrize("family", ["poisson", "gamma", "tweedie"])
+def test_the_targets_unit_moves_only_the_intercept(family):
+    frames = outcomes(family, 600), outcomes(family, 600).eval("y = y * 1e15")
+    small, large = (lrpipe.fit(frame, formula="y ~ a + g", family=family) for frame in frames)
+    np.testing.assert_allclose(large.predict(frames[0]), 1e15 * small.predict(frames[0]), rtol=1e-9)
+    assert large.evaluate(frames[1]).baseline_rmse == pytest.approx(frames[1].y.std(ddof=0))
+    assert ("--errors robust" in " ".join(large.fitted.checks)) == (family == "poisson")
+
+
+def test_an_exposure_without_its_logarithm_is_refused():
+    with pytest.raises(lrpipe.InputError, match=r"write log\(days\)"):
+        lrpipe.fit(outcomes("poisson").eval("days = n * 100"), formula="y ~ a", family="poisson", offset="days")
+
+
+def test_na_among_two_labels_is_missing_and_one_label_has_no_r2():
+    frame = table().assign(y=np.resize(["kept", "lost", "lost", "NA"], 600))
+    model = lrpipe.fit(write(frame, "rows.csv"), formula="y ~ a", family="binomial")
+    assert model.to_dict()["dropped"] == {"no target": 150}
+    assert model.evaluate(frame[frame.y == "lost"]).r2 is None
 
 
 @pytest.mark.parametrize("l1_ratio", [0, 0.5, 1])

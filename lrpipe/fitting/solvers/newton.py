@@ -30,6 +30,7 @@ SETTLED = 1e-8  # the size of a last step in η. The standard errors are off by 
 SETTLED_ON_MANY_ROWS = 1e-4  # which the step itself then takes to its square
 MANY_ROWS = 1_000_000
 LONGEST_STEP = 10.0  # of one term, in η
+DECAY = 1.5  # with each step, separated rows lose e times their information, and their terms' variances gain as much
 RUNAWAY = 0.5  # a term that moves η by this much when the deviance no longer falls has no finite estimate
 
 
@@ -140,6 +141,13 @@ class Point:
         return max(0.0, float(step @ self.problem.moments.gram[np.ix_(columns, columns)] @ step))
 
     @property
+    def variances(self) -> Array:
+        """(terms,), for a dispersion of 1; 0 for an aliased one."""
+        assert self.solution.factorisation is not None
+        variances: Array = (self.solution.factorisation.whitener**2).sum(axis=1)
+        return variances
+
+    @property
     def next_deviance(self) -> float:
         """After the step, to second order."""
         return max(0.0, self.working.sums.deviance - 2 * float(self.step @ self.working.scores) + self.decrement)
@@ -185,6 +193,7 @@ def _from_sample(problem: Problem, dataset: Dataset, start: Linear) -> Linear:
         return start
     rows = InMemoryDataset(dataset.design, dataset.engine, dataset.limit, sample)
     basis = problem.basis
+    kept = np.isin(np.arange(len(problem)), cholesky(problem.gram).kept)  # an aliased term must stay at 0
     linear = start
     cost = math.inf
     best = start
@@ -200,9 +209,7 @@ def _from_sample(problem: Problem, dataset: Dataset, start: Linear) -> Linear:
         cost = damped
         best = linear
         gram = problem.products(moments, problem.columns) + np.diag(damping)
-        step = cholesky(gram * np.multiply.outer(problem.live, problem.live)).solve(
-            problem.project(working.scores) - damping * beta
-        )
+        step = cholesky(gram * np.multiply.outer(kept, kept)).solve(problem.project(working.scores) - damping * beta)
         linear = _moved(problem, linear, problem.lift(step))
     return best
 
@@ -212,28 +219,35 @@ def maximise(problem: Problem, penalty: Penalty, dataset: Dataset, start: Linear
     reaches = _reaches(problem)
     settled = SETTLED if problem.moments.rows < MANY_ROWS else SETTLED_ON_MANY_ROWS
     is_linear = dataset.design.family.link == "identity"
+    settled *= problem.spreads[problem.basis.target] if is_linear else 1.0
     with progress.activity("Training", None) as activity:
         linear = start if is_linear else _from_sample(problem, dataset, start)
         point = Point.at(problem, penalty, linear, WorkingDataset(dataset, linear))
         scale = point.working.sums.deviance
         was_flat = False
+        previous = point
         for steps in range(1, MOST_STEPS + 1):
             deviance = point.working.sums.deviance
             activity.detail = f"step {steps}, deviance {deviance:.8g}"
             moves = np.abs(point.step) * reaches
             size = math.sqrt(point.decrement / point.problem.weight)
-            unit = problem.spreads[problem.basis.target] if is_linear else 1.0
             is_flat = point.decrement <= 1e-10 * min(scale / problem.moments.rows * 100, deviance + scale * 1e-3)
-            if (size <= settled * unit and moves.max() <= 100 * settled * unit) or (is_flat and was_flat):
+            is_last = (size <= settled and moves.max() <= 100 * settled) or (is_flat and was_flat)
+            if not is_last:
+                length = 1.0 if is_linear else min(1.0, LONGEST_STEP / max(size, 1e-300))
+                following = _next(problem, penalty, dataset, point, length)
+                # Separation can leave so few rows with any information that a term seems aliased.
+                is_last = len(following.solution.aliased) > len(point.solution.aliased)
+                if is_last and point.decrement > 1e-4 * scale:
+                    break
+            if is_last:
                 separated = (moves[problem.columns] > RUNAWAY) & (not is_linear and not penalty.applies)
-                linear = _moved(problem, point.linear, point.step)
-                return Optimum(linear, point, point.next_deviance, separated, steps)
+                if separated.any():
+                    separated |= point.variances > DECAY * previous.variances
+                return Optimum(_moved(problem, point.linear, point.step), point, point.next_deviance, separated, steps)
             was_flat = is_flat
-            length = 1.0 if is_linear else min(1.0, LONGEST_STEP / max(size, 1e-300))
-            point = _next(problem, penalty, dataset, point, length)
-    raise InputError(
-        f"Newton's method has not converged in {MOST_STEPS} steps. Look for wild values, or use fewer terms."
-    )
+            previous, point = point, following
+    raise InputError("Newton's method does not converge. Look for wild values, or use fewer terms.")
 
 
 def _next(problem: Problem, penalty: Penalty, dataset: Dataset, point: Point, length: float) -> Point:
