@@ -293,6 +293,11 @@ def _is_about(value: float, ratio: float) -> bool:
     return value > 0 and abs(math.log(value / ratio)) < 0.5 * abs(math.log(ratio))
 
 
+def _may_be_unit(growth: float) -> bool:
+    """Cheap tests like this one spare most drops the regressions on all recent ones."""
+    return growth > 0 and max(growth, 1 / growth) ** 2 > UNIT_RATIO
+
+
 def _slope_ratio(new: Regression, earlier: Sequence[Regression], k: int) -> float:
     """To the recent median, or 1 unless both that and the difference are clear."""
     usual = statistics.median(each.slopes[k] for each in earlier)
@@ -305,9 +310,9 @@ def _slope_ratio(new: Regression, earlier: Sequence[Regression], k: int) -> floa
 
 def _spread(sample: DropSample, feature: int) -> float:
     """From the median to each end. Their geometric mean is little moved by one long tail."""
-    halves = np.diff(sample.quantiles[::2, feature])
-    halves = halves[np.isfinite(halves) & (halves > 0)]
-    return statistics.geometric_mean(halves) if len(halves) else 0.0
+    low, median, high = sample.quantiles[::2, feature].tolist()
+    halves = [half for half in (median - low, high - median) if 0 < half < math.inf]
+    return statistics.geometric_mean(halves) if halves else 0.0
 
 
 def _rescaled_feature(trial: Trial) -> Iterator[Fault]:
@@ -315,19 +320,19 @@ def _rescaled_feature(trial: Trial) -> Iterator[Fault]:
 
     The last three drops count by themselves too, since the slope may have changed just before.
     """
-    samples = [each for each in trial.earlier if each.on_effects]
-    if not (new := trial.new.on_effects) or not samples:
-        return
     numbers = [(k, j) for k, j in enumerate(trial.yardstick.leading) if j < len(trial.design.numeric)]
-    for recent, (k, j) in itertools.product((samples, samples[-3:]), numbers):
-        earlier = [each.on_effects for each in recent if each.on_effects]
-        shrinkage = _slope_ratio(new, earlier, k)
-        if shrinkage <= 0 or shrinkage == 1:
-            continue
+    for recent, (k, j) in itertools.product((trial.earlier, trial.earlier[-3:]), numbers):
         spread = _spread(trial.new, j)
         spreads = [_spread(each, j) for each in recent]
+        growth = spread / (statistics.median(spreads) or math.inf)
+        if not _may_be_unit(growth):
+            continue
+        earlier = [each.on_effects for each in recent if each.on_effects]
+        if not (new := trial.new.on_effects) or not earlier:
+            continue
+        shrinkage = _slope_ratio(new, earlier, k)
         is_new = _ratio(new.slopes[k], [each.slopes[k] for each in earlier]) != 1 or _ratio(spread, spreads) != 1
-        if is_new and (usual := statistics.median(spreads)) and _is_about(spread / usual, 1 / shrinkage):
+        if is_new and shrinkage > 0 and _is_about(growth, 1 / shrinkage):
             yield _unit_fault(trial.names[j], 1 / shrinkage)
 
 
@@ -353,18 +358,17 @@ def _rescaled_log(trial: Trial) -> Iterator[Fault]:
 
 def _rescaled_target(trial: Trial) -> Iterator[Fault]:
     """The signal, the noise and every quantile have grown alike."""
+    now = trial.new.quantiles[:, -1]
+    usual = trial.usual_quantiles[:, -1]
+    scale = now @ usual / max(usual @ usual, 1e-300)
+    if not _may_be_unit(scale) or (np.abs(now - scale * usual) > 0.25 * np.abs(now) + 0.02 * np.ptp(now)).any():
+        return
     earlier = [each.on_prediction for each in trial.earlier if each.on_prediction]
     if not (new := trial.new.on_prediction) or not earlier:
         return
     ratio = _ratio(new.slopes[0], [each.slopes[0] for each in earlier])
     noise = new.noise / max(statistics.median(each.noise for each in earlier), 1e-300)
-    now = trial.new.quantiles[:, -1]
-    usual = trial.usual_quantiles[:, -1]
-    scale = now @ usual / max(usual @ usual, 1e-300)
-    is_scaled = (
-        _is_about(scale, ratio) and (np.abs(now - scale * usual) <= 0.25 * np.abs(now) + 0.02 * np.ptp(now)).all()
-    )
-    if ratio != 1 and _slope_ratio(new, earlier, 0) != 1 and _is_about(noise, ratio) and is_scaled:
+    if ratio != 1 and _slope_ratio(new, earlier, 0) != 1 and _is_about(noise, ratio) and _is_about(scale, ratio):
         yield _unit_fault(trial.target, scale)
 
 
@@ -377,8 +381,10 @@ def _has_fallen(new: Regression, earlier: Sequence[Regression], k: int) -> bool:
 
 def _no_signal(trial: Trial) -> Iterator[Fault]:
     """The target no longer follows the predictions. If other slopes fit it, the world may have changed."""
+    if not (new := trial.new.on_prediction) or new.slopes[0] > 0.7:
+        return
     earlier = [each.on_prediction for each in trial.earlier if each.on_prediction]
-    if not (new := trial.new.on_prediction) or not earlier or not _has_fallen(new, earlier, 0):
+    if not earlier or not _has_fallen(new, earlier, 0):
         return
     # On a calm day the slope falls too, but so do the errors.
     if trial.new.typical_rmse > statistics.median(each.typical_rmse for each in trial.earlier):
@@ -393,6 +399,8 @@ def _no_signal(trial: Trial) -> Iterator[Fault]:
 
 def _moved_slope(trial: Trial) -> Iterator[Fault]:
     """A feature whose effect has changed by enough to add half to the usual squared error."""
+    if trial.new.typical_rmse < 1.1 * min(each.typical_rmse for each in trial.earlier):
+        return
     earlier = [each.on_effects for each in trial.earlier if each.on_effects]
     if not (new := trial.new.on_effects) or not earlier:
         return

@@ -12,6 +12,7 @@ Date = tuple[int, int, int]  # year, month and day; 0 for a part that the name l
 _BATCH = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
 _PART = re.compile(r"(part|data|chunk)[-_.]?\d+\b", re.IGNORECASE)
 _PERIOD_KEY = re.compile(r"\b(\w*date|dt|ds|day|week|month)=[^/]*$|=\d{4}-?\d\d[^/]*$", re.IGNORECASE)
+_QUALIFIER = re.compile(r"[-_ .(]*[^\W\d_]+[\d)]*\.")
 _MONTHS = (
     "jan(?:uary|uar|vier)?|enero",
     "feb(?:ruary|ruar|rero)?|f[eé]vrier",
@@ -125,7 +126,8 @@ def may_revise(new: str, old: str) -> bool:
     if batch_of(new) and batch_of(old):
         return is_further_write(new, old) and bool(_PERIOD_KEY.search(posixpath.dirname(new)))
     stem = posixpath.basename(old).partition(".")[0]
-    return bool(re.match(rf"{re.escape(stem)}[-_ .(]*[^\W\d_]+[\d)]*\.", posixpath.basename(new)))
+    name = posixpath.basename(new)
+    return name.startswith(stem) and bool(_QUALIFIER.match(name, len(stem)))
 
 
 def feed_of(name: str) -> str:

@@ -60,7 +60,7 @@ def _decided(session: Session, plan: Plan, new: Sequence[Drop]) -> Plan:
     plan = replace(plan, manifest=hearing.manifest, gated=plan.gated and not hearing.has_found_lasting_change)
     plan, have_rows_left = admit(plan, hearing.passed, overlaps)
     doubtful = [drop for drop in plan.manifest.waiting if drop.cause in ("unlike", "change") and drop.stored]
-    have_rows_left |= any(drop.content in plan.manifest.forgotten for drop in session.before.learned)
+    have_rows_left |= not plan.manifest.forgotten.isdisjoint(drop.content for drop in session.before.learned)
     if doubtful and have_rows_left:  # what they differed from may be gone
         hearing = hearing_of(doubtful)
         hearing.rehear(doubtful)
