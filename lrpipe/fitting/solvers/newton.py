@@ -26,6 +26,7 @@ from lrpipe.options.groups import Penalty
 S = TypeVar("S")
 MOST_STEPS = 100
 MOST_HALVINGS = 30
+SAMPLE_STEPS = 20
 SETTLED = 1e-8  # the size of a last step in η. The standard errors are off by about as much
 SETTLED_ON_MANY_ROWS = 1e-4  # which the step itself then takes to its square
 MANY_ROWS = 1_000_000
@@ -194,23 +195,25 @@ def _from_sample(problem: Problem, dataset: Dataset, start: Linear) -> Linear:
     rows = InMemoryDataset(dataset.design, dataset.engine, dataset.limit, sample)
     basis = problem.basis
     kept = np.isin(np.arange(len(problem)), cholesky(problem.gram).kept)  # an aliased term must stay at 0
-    linear = start
-    cost = math.inf
+    damping = problem.spreads[problem.columns] ** 2 * (problem.columns > 0) + 0.5 * (problem.columns >= basis.dense)
+    damping *= problem.weight / problem.moments.rows
     best = start
-    for _ in range(12):
+    least = math.inf
+    step = np.zeros(len(problem))
+    for _ in range(SAMPLE_STEPS):
+        linear = _moved(problem, best, problem.lift(step))
         working = WorkingDataset(rows, linear)
-        moments = working.moments
-        damping = problem.spreads[problem.columns] ** 2 * (problem.columns > 0) + 0.5 * (problem.columns >= basis.dense)
-        damping = damping * problem.weight / problem.moments.rows
         beta = linear.theta[problem.columns]
-        damped = working.sums.deviance + damping @ beta**2
-        if not damped < cost * (1 - 1e-5):
+        cost = working.sums.deviance + damping @ beta**2
+        if abs(cost - least) < 1e-5 * cost:
             break
-        cost = damped
+        if not cost < least:
+            step /= 2
+            continue
         best = linear
-        gram = problem.products(moments, problem.columns) + np.diag(damping)
+        least = cost
+        gram = problem.products(working.moments, problem.columns) + np.diag(damping)
         step = cholesky(gram * np.multiply.outer(kept, kept)).solve(problem.project(working.scores) - damping * beta)
-        linear = _moved(problem, linear, problem.lift(step))
     return best
 
 
