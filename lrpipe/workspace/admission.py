@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from lrpipe.errors import listed, printable
-from lrpipe.workspace.faults import Fault
 from lrpipe.workspace.judge import quarantined
 from lrpipe.workspace.manifest import SUPERSEDED, Drop, Manifest, State
 from lrpipe.workspace.overlaps import Overlaps
 from lrpipe.workspace.plan import Arrival, Plan
 from lrpipe.workspace.selection import Selector
+from lrpipe.workspace.trial import Fault
 
 
 def admit(plan: Plan, passed: Sequence[Drop], overlaps: Overlaps) -> tuple[Plan, bool]:

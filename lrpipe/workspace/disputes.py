@@ -8,10 +8,10 @@ from lrpipe.errors import listed
 from lrpipe.fitting.scores import mean_deviance
 from lrpipe.kernels.sampling import GROUPS
 from lrpipe.model.fitted import Fitted
-from lrpipe.workspace.faults import Fault
 from lrpipe.workspace.judge import WITNESSES, delivery_of
 from lrpipe.workspace.manifest import Drop, Manifest
 from lrpipe.workspace.session import Session
+from lrpipe.workspace.trial import Fault
 
 CLEARLY_BETTER = 0.9  # as a ratio of RMSEs
 LEAST_ROWS = 30  # for an RMSE to count

@@ -1,97 +1,34 @@
 """The rules that a new drop must pass. Each compares a sample of it with those of the recent drops."""
 
-import functools
-import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from lrpipe.arrays import Array
 from lrpipe.design.batch import MISSING
-from lrpipe.design.design import Design
 from lrpipe.errors import counted, quoted
-from lrpipe.linalg.moments import Moments
-from lrpipe.workspace.manifest import Cause
-from lrpipe.workspace.sample import DropSample, Regression, Yardstick, root_mean_square, winsorised
+from lrpipe.workspace.sample import DropSample, Regression, root_mean_square, winsorised
+from lrpipe.workspace.trial import CLEARLY, Fault, Rule, Trial, slope_ratio, unusual_ratio
+from lrpipe.workspace.units import other_magnitude, rescaled_feature, rescaled_log, rescaled_target
 
-MAGNITUDE_LIMIT = 1.0  # on the move of a column's mean log10|x|
-UNIT_RATIO = 1.4  # the least change of scale that is taken for one of unit: a mile is 1.6 km
 ERROR_LIMIT = 3.0  # on the live model's RMSE, as a multiple of its usual one
 WILD = 10.0  # standard deviations
 COLLAPSE = 0.25  # of the least share of usable rows in the recent drops
-CLEARLY = 5.0  # standard errors
-_DECADES = {"log": 1 / math.log(10), "log1p": 1 / math.log(10), "log2": math.log10(2), "log10": 1.0}
-
-
-class Fault(NamedTuple):
-    cause: Cause
-    reason: str
-
-
-@dataclass(frozen=True, eq=False)
-class Trial:
-    design: Design
-    new: DropSample
-    recent: Sequence[DropSample]  # in order of arrival. Those without usable rows are among them
-    moments: Moments | None = None  # of all the new rows, where the sample may miss a wild one
-    rmse: float | None = None  # likewise
-
-    @property
-    def earlier(self) -> list[DropSample]:
-        """Those with enough usable rows to compare, or else with any."""
-        return [each for each in self.recent if each.rows >= 20] or [each for each in self.recent if each.rows]
-
-    @property
-    def yardstick(self) -> Yardstick:
-        assert self.new.yardstick is not None
-        return self.new.yardstick
-
-    @property
-    def names(self) -> list[str]:
-        """Of the features, quoted."""
-        return list(map(quoted, self.design.feature_names))
-
-    @property
-    def target(self) -> str:
-        return quoted(self.design.target.name)
-
-    @property
-    def usual_rmse(self) -> float:
-        """The last drop counts by itself, so that what has just been accepted lets the like of it in."""
-        rmses = [each.typical_rmse for each in self.earlier]
-        return max(self.yardstick.rmse, statistics.median(rmses), rmses[-1])
-
-    @functools.cached_property
-    def usual_quantiles(self) -> Array:
-        """(5, numbers), as `DropSample.quantiles`."""
-        usual: Array = np.median([each.quantiles for each in self.earlier], axis=0)
-        return usual
-
-    @property
-    def scores(self) -> str:
-        return (
-            f"The live model's RMSE on it is {self.rmse or self.new.rmse:.4g}, against {self.usual_rmse:.4g} as a rule."
-        )
-
-
-Rule = Callable[[Trial], Iterator[Fault]]
 
 
 def first_fault(trial: Trial, is_correction: bool = False) -> Fault | None:
     """A correction is of the only drop so far, which may itself be the wrong one. It need only have live columns."""
     rules: list[Rule] = [_collapsed] if trial.recent else []
     if trial.new.rows and trial.earlier:
-        rules += [_dead] if is_correction else [_swapped, _dead, _magnitudes, _heavy]
+        rules += [_dead] if is_correction else [_swapped, _dead, other_magnitude, _heavy]
         if trial.new.yardstick and not is_correction:
             rules += [
                 _swapped_levels,
-                _rescaled_feature,
-                _rescaled_log,
-                _rescaled_target,
+                rescaled_feature,
+                rescaled_log,
+                rescaled_target,
                 _no_signal,
                 _misfit,
                 _moved_slope,
@@ -199,40 +136,6 @@ def _should_vary(trial: Trial, feature: int, usual: list[float]) -> bool:
     )
 
 
-def _sample_magnitudes(design: Design, sample: DropSample) -> dict[str, tuple[float, float]]:
-    """As ingest measures a file, with a standard error. A logarithm gives the magnitude of its argument."""
-    found = {}
-    for variable, values in zip((*design.numeric, design.target), sample.numbers.T):
-        values = values[np.isfinite(values) & (values != 0)]
-        if len(values) >= 5 and np.ptp(values) > 0 and (variable.expr.column or variable.expr.op in _DECADES):
-            logs = np.log10(np.abs(values)) if variable.expr.column else values * _DECADES[variable.expr.op]
-            argument = variable.expr.args[0].column if variable.expr.args else None
-            found[argument or variable.name] = float(logs.mean()), float(logs.std() / math.sqrt(len(logs)))
-    return found
-
-
-def _magnitudes(trial: Trial) -> Iterator[Fault]:
-    """A column whose size is unlike both its recent median and the last drop's, as when dollars become cents."""
-    new: Mapping[str, tuple[float, float]] = {name: (size, 0.0) for name, size in trial.new.magnitudes.items()}
-    recent = [each.magnitudes for each in trial.recent]
-    if not new:
-        new = _sample_magnitudes(trial.design, trial.new)
-        sampled = (_sample_magnitudes(trial.design, each) for each in trial.earlier)
-        recent = [{name: size for name, (size, _) in each.items()} for each in sampled]
-    for name, (size, error) in new.items():
-        if earlier := [each[name] for each in recent if name in each]:
-            usual = statistics.median_low(earlier), statistics.median_high(earlier), earlier[-1]
-            move = min((size - each for each in usual), key=abs)
-            if abs(move) > MAGNITUDE_LIMIT + 3 * error:
-                yield _unit_fault(quoted(name), 10**move)
-
-
-def _unit_fault(name: str, ratio: float) -> Fault:
-    factor = max(ratio, 1 / ratio)
-    size = f"{factor:,.{1 if factor < 10 else 0}f} times {'larger' if ratio > 1 else 'smaller'}"
-    return Fault("unlike", f"The values of {name} are about {size} than in earlier drops. Check their unit.")
-
-
 def _heavy(trial: Trial) -> Iterator[Fault]:
     """A wild weight would make the drop outweigh all the others."""
     if trial.design.weights and trial.moments:
@@ -281,102 +184,11 @@ def _swapped_levels(trial: Trial) -> Iterator[Fault]:
                 yield Fault("broken", f"The columns seem to be misaligned: {reason}.")
 
 
-def _ratio(new: float, earlier: Sequence[float]) -> float:
-    """To the median, or 1 unless that is as large as a change of unit and well beyond every earlier value."""
-    usual = statistics.median(earlier)
-    if not new > 0 or not usual > 0 or min(earlier) / 1.3 < new < max(earlier) * 1.3:
-        return 1.0
-    return new / usual if max(new / usual, usual / new) >= UNIT_RATIO else 1.0
-
-
-def _is_about(value: float, ratio: float) -> bool:
-    return value > 0 and abs(math.log(value / ratio)) < 0.5 * abs(math.log(ratio))
-
-
-def _may_be_unit(growth: float) -> bool:
-    """Cheap tests like this one spare most drops the regressions on all recent ones."""
-    return growth > 0 and max(growth, 1 / growth) ** 2 > UNIT_RATIO
-
-
-def _slope_ratio(new: Regression, earlier: Sequence[Regression], k: int) -> float:
-    """To the recent median, or 1 unless both that and the difference are clear."""
-    usual = statistics.median(each.slopes[k] for each in earlier)
-    usual_error = statistics.median(each.errors[k] for each in earlier) / math.sqrt(len(earlier))
-    is_clear = usual > CLEARLY * usual_error and abs(new.slopes[k] - usual) > CLEARLY * math.hypot(
-        new.errors[k], usual_error
-    )
-    return float(new.slopes[k] / usual) if is_clear else 1.0
-
-
-def _spread(sample: DropSample, feature: int) -> float:
-    """From the median to each end. Their geometric mean is little moved by one long tail."""
-    low, median, high = sample.quantiles[::2, feature].tolist()
-    halves = [half for half in (median - low, high - median) if 0 < half < math.inf]
-    return statistics.geometric_mean(halves) if halves else 0.0
-
-
-def _rescaled_feature(trial: Trial) -> Iterator[Fault]:
-    """A feature that has grown as its slope has shrunk says the same as before, in another unit.
-
-    The last three drops count by themselves too, since the slope may have changed just before.
-    """
-    numbers = [(k, j) for k, j in enumerate(trial.yardstick.leading) if j < len(trial.design.numeric)]
-    for recent, (k, j) in itertools.product((trial.earlier, trial.earlier[-3:]), numbers):
-        spread = _spread(trial.new, j)
-        spreads = [_spread(each, j) for each in recent]
-        growth = spread / (statistics.median(spreads) or math.inf)
-        if not _may_be_unit(growth):
-            continue
-        earlier = [each.on_effects for each in recent if each.on_effects]
-        if not (new := trial.new.on_effects) or not earlier:
-            continue
-        shrinkage = _slope_ratio(new, earlier, k)
-        is_new = _ratio(new.slopes[k], [each.slopes[k] for each in earlier]) != 1 or _ratio(spread, spreads) != 1
-        if is_new and shrinkage > 0 and _is_about(growth, 1 / shrinkage):
-            yield _unit_fault(trial.names[j], 1 / shrinkage)
-
-
-def _rescaled_log(trial: Trial) -> Iterator[Fault]:
-    """Under a logarithm, a change of unit shifts a column and so the errors. The target must have doubled or halved."""
-    new = trial.new
-    theta = trial.yardstick.model.predictor.theta
-    bias = float(np.median(new.residuals) - np.median([np.median(each.residuals) for each in trial.earlier]))
-    if len(new.block) < 15 or abs(bias) < CLEARLY * winsorised(new.residuals).std() / math.sqrt(len(new.block)):
-        return
-    for j, variable in enumerate((*trial.design.numeric, trial.design.target)):
-        if variable.expr.op in _DECADES:
-            decades = _DECADES[variable.expr.op]
-            shift = float(new.quantiles[2, j] - trial.usual_quantiles[2, j])
-            ratio = _ratio(
-                10 ** (decades * new.quantiles[2, j]),
-                [10 ** (decades * each.quantiles[2, j]) for each in trial.earlier],
-            )
-            is_large = ratio != 1 and (variable is not trial.design.target or not 0.5 < ratio < 2)
-            if is_large and abs(bias + theta[1 + j] * shift) < abs(bias) / 3:
-                yield _unit_fault(quoted(variable.expr.args[0].column or variable.name), ratio)
-
-
-def _rescaled_target(trial: Trial) -> Iterator[Fault]:
-    """The signal, the noise and every quantile have grown alike."""
-    now = trial.new.quantiles[:, -1]
-    usual = trial.usual_quantiles[:, -1]
-    scale = now @ usual / max(usual @ usual, 1e-300)
-    if not _may_be_unit(scale) or (np.abs(now - scale * usual) > 0.25 * np.abs(now) + 0.02 * np.ptp(now)).any():
-        return
-    earlier = [each.on_prediction for each in trial.earlier if each.on_prediction]
-    if not (new := trial.new.on_prediction) or not earlier:
-        return
-    ratio = _ratio(new.slopes[0], [each.slopes[0] for each in earlier])
-    noise = new.noise / max(statistics.median(each.noise for each in earlier), 1e-300)
-    if ratio != 1 and _slope_ratio(new, earlier, 0) != 1 and _is_about(noise, ratio) and _is_about(scale, ratio):
-        yield _unit_fault(trial.target, scale)
-
-
 def _has_fallen(new: Regression, earlier: Sequence[Regression], k: int) -> bool:
     """Nearly to 0, and by far more than it moves from one drop to the next."""
     slopes = [each.slopes[k] for each in earlier]
     step = float(np.abs(np.diff(slopes)).mean()) if len(slopes) > 1 else 0.0
-    return _slope_ratio(new, earlier, k) < 0.3 and new.slopes[k] < min(min(slopes) / 2, np.median(slopes) - 3 * step)
+    return slope_ratio(new, earlier, k) < 0.3 and new.slopes[k] < min(min(slopes) / 2, np.median(slopes) - 3 * step)
 
 
 def _no_signal(trial: Trial) -> Iterator[Fault]:
@@ -406,10 +218,10 @@ def _moved_slope(trial: Trial) -> Iterator[Fault]:
         return
     for k, feature in enumerate(trial.yardstick.leading):
         slopes = [each.slopes[k] for each in earlier]
-        ratio = _slope_ratio(new, earlier, k)
+        ratio = slope_ratio(new, earlier, k)
         misfit = (ratio - 1) * statistics.median(slopes) * new.spreads[k]
         is_material = misfit**2 > max(trial.yardstick.rmse, new.noise) ** 2 / 2
-        if is_material and (_has_fallen(new, earlier, k) or _ratio(new.slopes[k], slopes) != 1):
+        if is_material and (_has_fallen(new, earlier, k) or unusual_ratio(new.slopes[k], slopes) != 1):
             what = "is lost" if abs(ratio) < 0.3 else "has changed"
             name = trial.names[feature]
             yield Fault(

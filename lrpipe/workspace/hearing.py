@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from lrpipe.compute import progress
 from lrpipe.errors import counted, listed, printable
 from lrpipe.workspace.admission import without_namesakes
-from lrpipe.workspace.faults import Fault
 from lrpipe.workspace.judge import TELLING_ROWS, WITNESSES, Judge, quarantined
 from lrpipe.workspace.manifest import Drop, Manifest
 from lrpipe.workspace.overlaps import Overlaps
 from lrpipe.workspace.plan import SHRUNK
 from lrpipe.workspace.selection import Successors
+from lrpipe.workspace.trial import Fault
 
 CUT = 0.5  # a file that keeps under this share of its rows, and has no others, has been cut short
 STILL_IN_DOUBT = "It still has rows that were quarantined. Then: "

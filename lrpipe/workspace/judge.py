@@ -17,12 +17,13 @@ from lrpipe.linalg.block import Block
 from lrpipe.linalg.moments import Moments
 from lrpipe.model.fitted import Fitted
 from lrpipe.options.conflicts import needing_complete_moments
-from lrpipe.workspace.faults import Fault, Trial, first_fault
+from lrpipe.workspace.faults import first_fault
 from lrpipe.workspace.manifest import Drop, Manifest
 from lrpipe.workspace.names import batch_of, feed_of
 from lrpipe.workspace.overlaps import Overlaps
 from lrpipe.workspace.sample import DropSample, Yardstick
 from lrpipe.workspace.session import Session
+from lrpipe.workspace.trial import Fault, Trial
 
 RECENT_DROPS = 12
 TELLING_ROWS = 30  # a smaller drop is nothing to measure others by

@@ -9,7 +9,6 @@ from lrpipe.errors import counted
 from lrpipe.readers.files import name_order
 from lrpipe.workspace.admission import admit
 from lrpipe.workspace.disputes import blamed_for_hold
-from lrpipe.workspace.faults import Fault
 from lrpipe.workspace.hearing import Hearing
 from lrpipe.workspace.history import restored
 from lrpipe.workspace.judge import Judge, quarantined
@@ -19,6 +18,7 @@ from lrpipe.workspace.overlaps import Overlaps
 from lrpipe.workspace.plan import Plan
 from lrpipe.workspace.selection import Selector
 from lrpipe.workspace.session import Session
+from lrpipe.workspace.trial import Fault
 
 
 def check_drops(session: Session, plan: Plan) -> Plan:
