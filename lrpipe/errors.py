@@ -8,7 +8,10 @@ import re
 import shlex
 from collections.abc import Iterable
 
-_CHOICE = r"(?:skip|error|impute|drop|auto|exact|batch|sgd|minibatch|cg|robust|classical|none|dmy|mdy|ymd)\b"
+_CHOICE = (
+    r"(?:skip|error|impute|drop|auto|exact|batch|sgd|minibatch|cg|robust|classical|none|dmy|mdy|ymd"
+    r"|gaussian|binomial|poisson|gamma|tweedie)\b"
+)
 _QUOTED = r'".*?"(?![^\s.,:;?)])'  # a file's text may hold quotes of its own
 _WORD = r"[\w@%+=:,./-]*[\w@%+=/-]"  # what a shell needs no quotes for, less the punctuation after it
 # A flag may be followed by its value, as in "pass --exclude id.", or by prose, as in "--exclude only narrows".

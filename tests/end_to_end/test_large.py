@@ -161,7 +161,7 @@ def test_a_write_that_fails_in_the_background_is_not_lost(monkeypatch):
             raise OSError(errno.EIO, "Input/output error")
 
     monkeypatch.setattr(os, "fsync", failing_once)
-    with pytest.raises(OSError, match="Input/output"), storage.replacing(storage.absolute("out"), large=True):
+    with pytest.raises(OSError, match="Input/output"), storage.replacing(storage.absolute("out"), drafts=os.getcwd()):
         wait_for(lambda: failures)
     assert os.listdir() == []
 

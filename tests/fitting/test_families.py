@@ -44,6 +44,7 @@ def reference_fit(formula, frame, family, covariance=(), **options):
     return fitted
 
 
+@pytest.mark.filterwarnings("ignore:cov_type not fully supported")
 @pytest.mark.parametrize("errors", ["classical", "robust", "clustered"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_coefficients_errors_and_deviance(family, errors):
