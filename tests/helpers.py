@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import signal
 import socket
@@ -117,7 +118,8 @@ def command_json(*arguments, **options):
 
 def _update(workspace, data, options, **asked):
     """The flows' own pipeline, with plain calls in place of Prefect tasks and without the pictures."""
-    from lrpipe_flows import pipeline
+    with mock.patch.object(logging.root, "handlers", []):  # Prefect's first import removes them, pytest's too
+        from lrpipe_flows import pipeline
 
     with (
         mock.patch.object(pipeline, "step", lambda name, function: function),
