@@ -3,10 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from lrpipe.data.stored import StoredDataset
 from lrpipe.errors import listed
 from lrpipe.fitting.scores import mean_deviance
-from lrpipe.kernels.sampling import GROUPS
 from lrpipe.model.fitted import Fitted
 from lrpipe.workspace.judge import WITNESSES, delivery_of
 from lrpipe.workspace.manifest import Drop, Manifest
@@ -19,7 +17,7 @@ LEAST_ROWS = 30  # for an RMSE to count
 
 def _ratio(session: Session, manifest: Manifest, drop: Drop, challenger: Fitted, live: Fitted) -> float:
     """Of the challenger's RMSE on the drop to the live model's."""
-    dataset = StoredDataset(session.pool(manifest, {drop.content: 1.0}), range(GROUPS))
+    dataset = session.all_rows(manifest, drop)
     return math.sqrt(mean_deviance(challenger.linear, dataset) / max(mean_deviance(live.linear, dataset), 1e-300))
 
 

@@ -61,10 +61,10 @@ class Hearing:
         """Against the drops that are learned now. Those that fail again stay as they are."""
         for drop in waiting:
             earlier = self._earlier(drop)
-            sample = self._judge.new_rows(drop, earlier)
-            moments = self._judge.scored(drop)[1]
             if self._kept_out(drop, earlier):
                 continue
+            sample = self._judge.new_rows(drop, earlier)
+            moments = self._judge.scored(drop)[1]
             if not (sample and self._judge.fault(drop, moments, sample, [*self._learned, *self.passed], earlier)):
                 self.passed.append(drop)
 

@@ -8,11 +8,9 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from lrpipe.compute import progress
-from lrpipe.data.stored import StoredDataset
 from lrpipe.design.encoder import NO_TARGET
 from lrpipe.errors import counted, listed, printable, quoted
 from lrpipe.fitting.scores import mean_deviance
-from lrpipe.kernels.sampling import GROUPS
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.moments import Moments
 from lrpipe.model.fitted import Fitted
@@ -91,11 +89,9 @@ class Judge:
         """With the live model's RMSE on all its rows."""
         if not (self._yardstick and drop.rows):
             return drop, None
-        pool = self._session.pool(self._manifest.with_drops([drop]), {drop.content: 1.0})
-        dataset = StoredDataset(pool, range(GROUPS))
-        return replace(
-            drop, arrival_rmse=math.sqrt(mean_deviance(self._yardstick.model.linear, dataset))
-        ), dataset.moments
+        dataset = self._session.all_rows(self._manifest.with_drops([drop]), drop)
+        rmse = math.sqrt(mean_deviance(self._yardstick.model.linear, dataset))
+        return replace(drop, arrival_rmse=rmse), dataset.moments
 
     def fault(
         self, drop: Drop, moments: Moments | None, new: DropSample, learned: Sequence[Drop], earlier: Sequence[Drop]

@@ -10,12 +10,14 @@ from lrpipe.compute import progress, storage
 from lrpipe.compute.engine import Engine, start_engine
 from lrpipe.compute.memory import column_limit
 from lrpipe.data.pool import Pool, Totals
+from lrpipe.data.stored import StoredDataset
 from lrpipe.errors import InputError, LrpipeError, message_of
+from lrpipe.kernels.sampling import GROUPS
 from lrpipe.options.conflicts import needing_newton
 from lrpipe.options.groups import Settings
 from lrpipe.options.parsing import given_options, make_settings
 from lrpipe.workspace.folder import Published, Workspace
-from lrpipe.workspace.manifest import Manifest, Version
+from lrpipe.workspace.manifest import Drop, Manifest, Version
 from lrpipe.workspace.plan import Request
 
 STAGES = ("ingest", "shuffle", "curves", "train", "evaluate", "report")
@@ -42,6 +44,10 @@ class Session(Struct, frozen=True):
 
     def intact(self, version: Version | None) -> Published | None:
         return _intact(self.workspace, version)
+
+    def all_rows(self, manifest: Manifest, drop: Drop) -> StoredDataset:
+        """Of one drop, the held-out ones too."""
+        return StoredDataset(self.pool(manifest, {drop.content: 1.0}), range(GROUPS))
 
     def pool(self, manifest: Manifest, discounts: Mapping[str, float], cached: Totals | None = None) -> Pool:
         """Of the drops whose contents are the keys of `discounts`, in that order."""

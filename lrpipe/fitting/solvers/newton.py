@@ -134,7 +134,7 @@ class Point:
         step[found.basis.target] = 0
         return step
 
-    @property
+    @functools.cached_property
     def decrement(self) -> float:
         """The step's squared length, by the information."""
         columns = np.delete(np.arange(len(self.step)), self.problem.basis.target)
@@ -159,7 +159,6 @@ class Optimum(NamedTuple):
     last: Point  # from which the last step was taken
     deviance: float
     separated: Array  # (terms,), true for those without a finite estimate
-    steps: int
 
 
 def _reaches(problem: Problem) -> Array:
@@ -169,10 +168,10 @@ def _reaches(problem: Problem) -> Array:
     reaches = np.ones(basis.size)
     reaches[basis.numbers] = np.where(moments.low < moments.high, moments.high - moments.low, 0)
     rows, _, squares = moments.tally.T
+    sizes = np.append(np.zeros(basis.dense), np.sqrt(squares * moments.rows / (np.maximum(rows, 1) * moments.weight)))
     for f, multiplier in enumerate(basis.layout.multipliers):
         if multiplier >= 0:
-            sizes = np.sqrt(squares * moments.rows / (np.maximum(rows, 1) * moments.weight))
-            reaches[basis.levels(f)] = np.append(np.zeros(basis.dense), sizes)[basis.levels(f)]
+            reaches[basis.levels(f)] = sizes[basis.levels(f)]
     return reaches
 
 
@@ -247,7 +246,7 @@ def maximise(problem: Problem, penalty: Penalty, dataset: Dataset, start: Linear
                 separated = (moves[problem.columns] > RUNAWAY) & (not is_linear and not penalty.applies)
                 if separated.any():
                     separated |= point.variances > DECAY * previous.variances
-                return Optimum(_moved(problem, point.linear, point.step), point, point.next_deviance, separated, steps)
+                return Optimum(_moved(problem, point.linear, point.step), point, point.next_deviance, separated)
             was_flat = is_flat
             previous, point = point, following
     raise InputError("Newton's method does not converge. Look for wild values, or use fewer terms.")
