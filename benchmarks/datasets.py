@@ -41,6 +41,21 @@ def with_roles(rows):
     return numeric(rows).with_columns(w=random.uniform(1, 2, rows).astype("f4"), site=random.integers(0, 10_000, rows))
 
 
+def with_outcome(frame, family, seed):
+    """Its target, halved, is the linear predictor of a new one."""
+    random, mean = np.random.default_rng([seed, 2]), np.exp(frame["y"].to_numpy() / 2 - 0.5)
+    draws = random.poisson(mean) if family == "poisson" else random.random(len(mean)) < mean / (1 + mean)
+    return frame.with_columns(y=draws.astype("f4"))
+
+
+def with_outliers(rows, seed=0):
+    """One target in fifty is far too high."""
+    frame, random = numeric(rows, seed=seed), np.random.default_rng([seed, 3])
+    return frame.with_columns(
+        y=frame["y"] + (random.random(rows) < 0.02) * 30 * random.standard_exponential(rows, "f4")
+    )
+
+
 def files(count, make, **options):
     def write(folder):
         for i in range(count):
@@ -81,6 +96,12 @@ DATASETS = {
     "gaps": files(1, lambda i: with_gaps(10 * M)),
     "roles": files(2, lambda i: with_roles(10 * M)),
     "one row group": files(1, lambda i: numeric(20 * M), row_group_size=20 * M),
+    "100M binomial": files(10, lambda i: with_outcome(numeric(10 * M, seed=i), "binomial", i)),
+    "1M binomial": files(1, lambda i: with_outcome(numeric(M, seed=50), "binomial", 50)),
+    "20M poisson": files(2, lambda i: with_outcome(numeric(10 * M, seed=i), "poisson", i)),
+    "levels binomial": files(4, lambda i: with_outcome(with_categories(5 * M, (265, 261, 24, 7), i), "binomial", i)),
+    "levels poisson": files(4, lambda i: with_outcome(with_categories(5 * M, (265, 261, 24, 7), i), "poisson", i)),
+    "outliers": files(1, lambda i: with_outliers(10 * M)),
     "50 rows": text(lambda: numeric(50, 3)),
     "2GB csv": text(lambda: numeric(9_600_000)),
     "1M csv": text(lambda: numeric(M)),

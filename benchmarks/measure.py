@@ -87,6 +87,10 @@ def peer(*arguments, repeats=1, **options):
     return measure([HERE.parent / ".venv-peers/bin/python", HERE / "peers.py", *arguments], repeats, **options)
 
 
+def in_r(*arguments):
+    return measure([os.environ.get("RSCRIPT", "Rscript"), HERE / "peers.R", *arguments], 1)
+
+
 def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 

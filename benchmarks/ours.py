@@ -40,7 +40,8 @@ def _planned(session):
 def _stored(workspace, **options):
     """The training rows of a workspace, their problem, and the solver that the options ask for."""
     from lrpipe.data.stored import StoredDataset
-    from lrpipe.fitting.train import problem_of, resolve
+    from lrpipe.fitting.problem import problem_of
+    from lrpipe.fitting.train import resolve
     from lrpipe.workspace.session import open_session
     from lrpipe.workspace.window import merge_window
 

@@ -88,6 +88,18 @@ def glum_categories(data):
     return {"answer": GeneralizedLinearRegressor(alpha=0, drop_first=True).fit(frame, y).coef_[:8]}
 
 
+def glum_family(data, family):
+    """The slopes and their classical errors."""
+    import pyarrow.parquet as pq
+    from glum import GeneralizedLinearRegressor
+
+    categories = [name for name in pq.read_schema(parquet_files(data)[0]).names if name.startswith("c")]
+    frame = pq.read_table(parquet_files(data), read_dictionary=categories).to_pandas()
+    y = frame.pop("y")
+    model = GeneralizedLinearRegressor(family=family, alpha=0, drop_first=True, robust=False).fit(frame, y)
+    return {"answer": model.coef_[:8], "errors": model.std_errors(frame, y)[:9]}
+
+
 def syrk_and_reading(data):
     """The floor: decoding every file on all cores, plus one float64 syrk over as many rows."""
     from concurrent.futures import ThreadPoolExecutor

@@ -9,7 +9,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from measure import SCRATCH, WORK, alone, compare, dataset, lrpipe, ours, peer, row
+from measure import SCRATCH, WORK, alone, compare, dataset, in_r, lrpipe, ours, peer, row
 
 Y = ("--target", "y")
 
@@ -156,12 +156,40 @@ def clustered():
     )
 
 
-def _added(source):
+def families():
+    jobs = {
+        "Logistic, 20M × 20": (f"{dataset('100M binomial', '[01].*')}/[01].parquet", "binomial"),
+        "Poisson, 20M × 20": (dataset("20M poisson"), "poisson"),
+        "Logistic, 20M rows, 557 levels": (dataset("levels binomial"), "binomial"),
+        "Poisson, 20M rows, 557 levels": (dataset("levels poisson"), "poisson"),
+    }
+    for job, (data, family) in jobs.items():
+        mine = lrpipe("fit", data, *Y, "--family", family)
+        compare(job, mine, "glum", peer("glum_family", data, family), "4×, under 1 GB", 1e-2)
+    data = dataset("100M binomial")
+    squares = replace(lrpipe("fit", data, *Y), output={})
+    compare("Logistic, 100M × 20", lrpipe("fit", data, *Y, "--family", "binomial"), "Least squares", squares, "0.25×")
+
+
+def losses():
+    data = f"{dataset('outliers')}/0.parquet"
+    for loss, job, name in (("quantile", "median", "quantreg `pfn`"), ("huber", "huber", "MASS `rlm`")):
+        mine = lrpipe("fit", data, *Y, "--loss", loss)
+        compare(f"{job.capitalize()}, 10M × 20", mine, name, in_r(job, data), "5×, under 1 GB", 1e-4)
+
+
+def family_retrain():
+    first, added = _added("100M binomial", "1M binomial", "--family", "binomial")
+    alone("Logistic `run`, 100M × 20", first, "Under 1 GB")
+    alone(f"1M more rows, in {added.output['model']['passes']} passes", added, "2 passes")
+
+
+def _added(source, new="1M", *options):
     """A first run on a dataset, and the retrain after one more drop of 1M rows."""
     shutil.rmtree(WORK / "drops", ignore_errors=True)
     shutil.copytree(dataset(source), WORK / "drops", copy_function=os.link)
-    first = first_run("drops", *Y)
-    os.link(f"{dataset('1M')}/0.parquet", WORK / "drops/new.parquet")
+    first = first_run("drops", *Y, *options)
+    os.link(f"{dataset(new)}/0.parquet", WORK / "drops/new.parquet")
     return first, lrpipe("retrain", "ws", repeats=1)
 
 
@@ -256,7 +284,8 @@ def shapes():
 
 
 JOBS = [exact, frameworks, categories, many_features, text, estimator, shuffle, curves, predict, gradient]
-JOBS += [online, wide, lasso, clustered, retrain, checks, budget, workers, small, shapes]
+JOBS += [online, wide, lasso, clustered, families, losses, retrain, family_retrain]
+JOBS += [checks, budget, workers, small, shapes]
 
 if __name__ == "__main__":
     row("Job", "lrpipe", "Beside", "Its time", "Ratio", "Target"), row(*["---"] * 6)

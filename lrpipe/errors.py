@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 _CHOICE = (
     r"(?:skip|error|impute|drop|auto|exact|batch|sgd|minibatch|cg|robust|classical|none|dmy|mdy|ymd"
-    r"|gaussian|binomial|poisson|gamma|tweedie)\b"
+    r"|gaussian|binomial|poisson|gamma|tweedie|squared|huber|quantile)\b"
 )
 _QUOTED = r'".*?"(?![^\s.,:;?)])'  # a file's text may hold quotes of its own
 _WORD = r"[\w@%+=:,./-]*[\w@%+=/-]"  # what a shell needs no quotes for, less the punctuation after it
@@ -58,6 +58,10 @@ class InputError(LrpipeError, ValueError):
 
 class AmbiguousInput(InputError):
     """A value can be read in two ways. An option must say which, since skipping such rows would bias the fit."""
+
+
+class Unlearnable(InputError):
+    """These rows have no optimum that can be found. A fold or a small sample of good rows may be such."""
 
 
 class DeniedInput(InputError):

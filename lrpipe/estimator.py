@@ -17,7 +17,7 @@ from lrpipe.design.design import Design, Variable
 from lrpipe.design.expression import Expr
 from lrpipe.design.family import Binomial
 from lrpipe.errors import InputError, require
-from lrpipe.fitting.likelihood import on_separation
+from lrpipe.fitting.families.fit import on_separation
 from lrpipe.fitting.solvers.exact import with_cholesky_root
 from lrpipe.fitting.train import train
 from lrpipe.fitting.validation import needs_roots
@@ -104,6 +104,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             weights=weight,
             family_name=columns.family,
             power=columns.power,
+            loss=columns.loss,
+            quantile=columns.quantile,
             precomputed=arrays[0].dtype != np.float32,  # as by `PolynomialFeatures`; float32 has no digits for that
             underdetermined=True,
         )
@@ -123,7 +125,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _train(self, dataset: Dataset, settings: Settings) -> None:
         if not dataset.folds:
             raise InputError("Sample weights must contain at least one non-zero number.")
-        fitted = train(dataset, settings)
+        fitted = train(dataset, settings).model
         self.model_ = Model(fitted)
         self.coef_ = fitted.linear.theta[1 : 1 + self.n_features_in_].copy()
         self.intercept_: Any = next(iter(fitted.coefficients.values())) if settings.columns.intercept else 0.0
@@ -148,7 +150,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
 
 class LinearRegression(RegressorMixin, _Estimator):  # type: ignore[misc]
-    """Least squares, or another `family`, on NumPy, pandas, Dask or Zarr input, read a chunk at a time.
+    """Least squares, or another `family` or `loss`, on NumPy, pandas, Dask or Zarr input, read a chunk at a time.
 
     Minimises Σw(y - Xθ)² / 2Σw + alpha × (l1_ratio‖θ‖₁ + (1 - l1_ratio)‖θ‖² / 2), with θ in standard
     deviations of the columns if `standardize`. The parameters are the options of `lrpipe fit`. A NaN
@@ -162,6 +164,8 @@ class LinearRegression(RegressorMixin, _Estimator):  # type: ignore[misc]
         *,
         family: str = "gaussian",
         power: float | None = None,
+        loss: str = "squared",
+        quantile: float | None = None,
         solver: str = "auto",
         fit_intercept: bool = True,
         alpha: float | str = 0.0,
@@ -177,6 +181,8 @@ class LinearRegression(RegressorMixin, _Estimator):  # type: ignore[misc]
     ) -> None:
         self.family = family
         self.power = power
+        self.loss = loss
+        self.quantile = quantile
         self.solver = solver
         self.fit_intercept = fit_intercept
         self.alpha = alpha
@@ -199,7 +205,7 @@ class LinearRegression(RegressorMixin, _Estimator):  # type: ignore[misc]
         self._folds = self._fit(X, y, sample_weight)
         return self
 
-    @available_if(lambda self: self.family == "gaussian")  # type: ignore[untyped-decorator]
+    @available_if(lambda self: (self.family, self.loss) == ("gaussian", "squared"))  # type: ignore[untyped-decorator]
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Add rows to those seen so far, and solve exactly from their moments: the optimum of every solver."""
         if self.epochs or self.learning_rate or self.decay:
@@ -221,7 +227,7 @@ class LinearRegression(RegressorMixin, _Estimator):  # type: ignore[misc]
         return self
 
     def predict(self, X: Any) -> Any:
-        """The mean: a NumPy array, or a lazy Dask array if X is one."""
+        """A NumPy array, or a lazy Dask array if X is one."""
         predictor = self._linear_predictor(X)
         return self.model_.fitted.design.family.mean(predictor)
 
@@ -235,17 +241,23 @@ class LogisticRegression(ClassifierMixin, _Estimator):  # type: ignore[misc]
     def __init__(
         self,
         *,
+        solver: str = "auto",
         fit_intercept: bool = True,
-        alpha: float = 0.0,
+        alpha: float | str = 0.0,
         l1_ratio: float = 0.0,
         standardize: bool = True,
+        epochs: int | None = None,
+        seed: int = 0,
         memory: str = "1GB",
         threads: int | None = None,
     ) -> None:
+        self.solver = solver
         self.fit_intercept = fit_intercept
         self.alpha = alpha
         self.l1_ratio = l1_ratio
         self.standardize = standardize
+        self.epochs = epochs
+        self.seed = seed
         self.memory = memory
         self.threads = threads
 

@@ -85,3 +85,11 @@ def wheel(tmp_path_factory):
         [sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=source, check=True, capture_output=True
     )
     return next((source / "dist").iterdir())
+
+
+@pytest.fixture
+def small_pilot(monkeypatch):
+    """Thousands of rows then take the passes and the screening that millions do."""
+    monkeypatch.setattr("lrpipe.data.dataset.PILOT_ROWS", 5000)
+    monkeypatch.setattr("lrpipe.fitting.losses.search.KEPT_ROWS", 1500)
+    monkeypatch.setattr("lrpipe.fitting.losses.search.KEPT_ROWS_PER_TERM", 100)

@@ -28,6 +28,8 @@ def truth(weights=1.0):
         LinearRegression(),
         LinearRegression(solver="cg", alpha=0.01),
         LinearRegression(family="poisson"),
+        LinearRegression(loss="huber"),
+        LinearRegression(loss="quantile", quantile=0.6),
         LogisticRegression(),
     ]
 )

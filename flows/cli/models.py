@@ -47,7 +47,9 @@ def fit(data: tuple[str, ...], out: str | None, as_json: bool, **options: Any) -
 @data_argument
 @click.option("--out", metavar="FILE", required=True, help="A .csv, .tsv or .parquet file.")
 @click.option("--keep", metavar="A,B", default="", help="Columns to copy to the output.")
-@click.option("--interval", type=float, metavar="LEVEL", help="Such as 0.95. In a family, it is one for the mean.")
+@click.option(
+    "--interval", type=float, metavar="LEVEL", help="Such as 0.95. With a family or a loss, it is one for the fit."
+)
 @click.option("--scale", type=click.Choice(["link"]), help="Write a family's linear predictor, not its mean.")
 @settings_options(USING)
 @as_json
@@ -69,7 +71,7 @@ def predict(model: str, data: tuple[str, ...], out: str, keep: str, as_json: boo
 @as_json
 def evaluate(model: str, data: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Score a model on labelled data."""
-    from lrpipe.report.facts import number
+    from lrpipe.report.facts import number, own_scores
 
     loaded = lrpipe.load(model)
     scores = loaded.evaluate(data, **options)
@@ -79,9 +81,8 @@ def evaluate(model: str, data: tuple[str, ...], as_json: bool, **options: Any) -
         f"{counted(scores.rows, 'row')}: RMSE {number(scores.rmse)}, MAE {number(scores.mae)}, "
         f"R² {number(scores.r2)}. Predicting the training mean gives RMSE {number(scores.baseline_rmse)}."
     )
-    own = {"Mean deviance": scores.deviance, "log loss": scores.log_loss, "Brier": scores.brier, "AUC": scores.auc}
-    if scores.deviance is not None:
-        text += " " + ", ".join(f"{name} {number(value)}" for name, value in own.items() if value is not None) + "."
+    if not design.family.is_squared:
+        text = f"{counted(scores.rows, 'row')}: {own_scores(loaded.fitted, scores)}."
     click.echo(json.encode(to_builtins(scores) | scope) if as_json else text)
 
 
@@ -104,7 +105,7 @@ def export(model: str) -> None:
 
 @click.command(epilog=example("tail -n +1 -F trips.csv | lrpipe online state.json --target tip"))
 @click.argument("state")
-@settings_options(("target", "features", "exclude", "categorical"))
+@settings_options(("target", "features", "exclude", "categorical", "family"))
 @settings_options(("names", "delimiter", "decimal", "date_order", "na_values"))
 @click.option("--from", "start", metavar="MODEL", help="Start a new state from a trained model.")
 @click.option("--half-life", metavar="ROWS", help="Rows after which one counts half. Default: 1,500 or more.")

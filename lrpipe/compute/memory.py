@@ -51,6 +51,11 @@ def sgd_bytes(batch_rows: int, columns: int) -> int:
     return max(TASK_BYTES, 40 * batch_rows * columns)
 
 
+def reduced_bytes(rows: int, dense_columns: int) -> int:
+    """The rows that a Huber or quantile fit keeps: as a pilot, as found, whitened and weighted; and its vectors."""
+    return rows * (40 * dense_columns + 300)
+
+
 def _moment_bytes(columns: int, folded: bool) -> int:
     """The Gram matrices that are alive at once."""
     return 8 * (28 if folded else 12) * columns**2

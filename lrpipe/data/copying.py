@@ -79,5 +79,6 @@ def copy_of(source: SourceDataset, folder: str) -> StoredDataset:
     drops = [StoredDrop(rows.url, "a copy", rows.layout, contents, False, labels) for rows, contents in copied]
     copy = StoredDataset(Pool(source.design, source.engine, drops, source.limit, folds=source.folds))
     copy.sample = source.sample or copy.sample
+    copy.drawn = source.drawn
     copy.tally = source.tally
     return copy

@@ -2,17 +2,28 @@
 
 import functools
 from collections.abc import Collection, Mapping
-from typing import TypeVar
+from dataclasses import replace
+from typing import Generic, TypeVar
+
+import numpy as np
 
 from lrpipe.compute.engine import Engine
-from lrpipe.data.reducers import ByFold, MomentsOf, Reducer
+from lrpipe.data.reducers import ByFold, MomentsOf, RandomRows, Reducer, Together, in_fold_order
 from lrpipe.design.design import Design
 from lrpipe.design.encoder import Tally
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.moments import Moments, merge_moments
 
 S = TypeVar("S")
+T = TypeVar("T")
 Folds = Mapping[int, Moments]  # for each fold that has rows
+
+PILOT_ROWS = 300_000
+PILOT_CELLS = 6_000_000
+
+
+def pilot_rows(design: Design) -> int:
+    return min(PILOT_ROWS, PILOT_CELLS // (design.layout.width + design.layout.code_width))
 
 
 class Dataset:
@@ -24,6 +35,7 @@ class Dataset:
     has_rows = False
     passes = 0  # over the rows, besides the one for the moments
     sample: Block | None = None  # some of its rows, drawn uniformly
+    drawn: Block | None = None  # the same for `pilot`, once there are any
 
     def __init__(self, design: Design, engine: Engine, limit: int, folds: Folds | None = None) -> None:
         self.design = design
@@ -47,6 +59,21 @@ class Dataset:
         """One pass. `label` says to the user what it is for."""
         raise TypeError("only the moments of these rows are known")
 
+    def pilot(self, rows: int = 0) -> "InMemoryDataset":
+        """A uniform sample on which a fit of many passes begins: about `rows` rows, or `pilot_rows` if that is more."""
+        total = self.moments.rows
+        wanted = min(total, max(rows, pilot_rows(self.design)))
+        if self.drawn is None or len(self.drawn) < (total if wanted == total else wanted / 2):
+            self.drawn = Block.concatenate(self._draw(wanted / total))
+        return InMemoryDataset(self, self.drawn)
+
+    def _draw(self, share: float) -> list[Block]:
+        return self.reduce("Sampling", RandomRows(share))
+
+    def nearest(self) -> "Dataset":
+        """The same rows, in memory if its pilot has them all."""
+        return self.pilot() if self.moments.rows <= pilot_rows(self.design) else self
+
     def hold(self) -> None:
         """Prepare for many passes."""
 
@@ -66,13 +93,50 @@ class Dataset:
 
 
 class InMemoryDataset(Dataset):
-    """One block, such as a sample."""
+    """Some rows of another data set, as one block."""
 
     has_rows = True
 
-    def __init__(self, design: Design, engine: Engine, limit: int, block: Block) -> None:
-        super().__init__(design, engine, limit)
-        self._block = block
+    def __init__(self, of: Dataset, block: Block) -> None:
+        super().__init__(of.design, of.engine, of.limit)
+        self.block = self.drawn = in_fold_order(block)
+        self._selections: dict[frozenset[int], InMemoryDataset] = {}
+
+    @property
+    def folds(self) -> Folds:
+        if self._folds is None:
+            self._folds = self.reduce("Moments", ByFold(MomentsOf(self.limit))) if len(self.block) else {}
+        return self._folds
 
     def reduce(self, label: str, reducer: Reducer[S]) -> S:
-        return reducer.of(self._block)
+        return reducer.of(self.block)
+
+    def nearest(self) -> "InMemoryDataset":
+        return self
+
+    def select(self, folds: Collection[int]) -> "InMemoryDataset":
+        """As one fold. The same object serves again, with its moments."""
+        if (key := frozenset(folds)) not in self._selections:
+            own = np.zeros(len(self.block)) if self.block.folds is None else self.block.folds
+            rows = self.block.take(np.flatnonzero(np.isin(own, list(key))))
+            self._selections[key] = InMemoryDataset(self, replace(rows, folds=None))
+        return self._selections[key]
+
+
+class Accompanied(Dataset, Generic[T]):
+    """The same rows. The next pass over them also finds the `state` of another reducer."""
+
+    has_rows = True
+    state: T | None = None
+
+    def __init__(self, rows: Dataset, companion: Reducer[T]) -> None:
+        super().__init__(rows.design, rows.engine, rows.limit)
+        self._rows = rows
+        self._companion = companion
+
+    def reduce(self, label: str, reducer: Reducer[S]) -> S:
+        if self.state is not None:
+            return self._rows.reduce(label, reducer)
+        own: S
+        own, self.state = self._rows.reduce(label, Together([reducer, self._companion]))
+        return own

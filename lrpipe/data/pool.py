@@ -86,7 +86,7 @@ class Pool:
     ) -> None:
         """`earlier` serve if their drops are the first of these, discounted in the same proportions.
 
-        `folds` are the moments of all the drops, where those do not keep their own.
+        `folds` are the moments of all the drops, where those are a plain copy and do not keep their own.
         """
         self.design = design
         self.engine = engine
@@ -97,6 +97,7 @@ class Pool:
         self._earlier = earlier if earlier and self._begins_with(earlier) else None
         self._samples: dict[tuple[int, ...], Sample] = {}
         self._folds = folds
+        self.is_shuffled = folds is None
         # A fixed dither for each drop and fold keeps small ones in small samples.
         salts = np.array([hash_text(drop.key) / 2**64 for drop in drops])
         self._dither = (salts[:, None] + np.arange(GROUPS) * GOLDEN_RATIO) % 1

@@ -70,6 +70,10 @@ class Root(Reducer[Array]):
         return triangle(states)
 
 
+def random_for(block: Block, *seeds: int) -> np.random.Generator:
+    return np.random.default_rng([len(block), xxhash.xxh32_intdigest(block.target[:64].astype("f8").tobytes()), *seeds])
+
+
 @dataclass(frozen=True)
 class RandomRows(Reducer[list[Block]]):
     """Each row with probability `share`. The draw depends only on the block."""
@@ -77,7 +81,7 @@ class RandomRows(Reducer[list[Block]]):
     share: float
 
     def of(self, block: Block) -> list[Block]:
-        random = np.random.default_rng([len(block), xxhash.xxh32_intdigest(block.target[:64].astype("f8").tobytes())])
+        random = random_for(block)
         chosen = random.choice(len(block), random.binomial(len(block), self.share), replace=False, shuffle=False)
         return [block.take(np.sort(chosen)).compacted()]
 
@@ -140,3 +144,7 @@ class Together(Reducer[tuple[Any, ...]]):
 
     def merge(self, states: list[tuple[Any, ...]]) -> tuple[Any, ...]:
         return tuple(reducer.merge(list(own)) for reducer, own in zip(self.reducers, zip(*states)))
+
+    @property
+    def task_bytes(self) -> int:
+        return max(reducer.task_bytes for reducer in self.reducers)

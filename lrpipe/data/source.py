@@ -2,14 +2,11 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
-
-import numpy as np
 
 from lrpipe.compute import progress
 from lrpipe.compute.engine import Engine, chained
-from lrpipe.data.dataset import Dataset
+from lrpipe.data.dataset import Dataset, pilot_rows
 from lrpipe.data.reducers import ByFold, MomentsOf, RandomRows, Reducer, Together, accumulated
 from lrpipe.design.design import Design
 from lrpipe.design.encoder import Tally
@@ -35,10 +32,13 @@ class SourceDataset(Dataset):
     def summarise(self, *further: Reducer[Any]) -> tuple[Any, ...]:
         """The first pass, for the moments and a sample. It returns the states of any `further` reducers."""
         rows = min(SAMPLE_ROWS, SAMPLE_CELLS // self.design.layout.width)
-        sampler = RandomRows(min(1.0, rows / max(self.estimated_rows, 1)))
+        drawn = rows if self.design.is_least_squares else max(rows, pilot_rows(self.design))
+        sampler = RandomRows(min(1.0, drawn / max(self.estimated_rows, 1)))
         folds, sample, *states = self.reduce("Reading", Together([ByFold(MomentsOf(self.limit)), sampler, *further]))
         self._folds = {fold: moments for fold, moments in folds.items() if moments.rows}
-        self.sample = Block.join(sample)
+        self.sample = self.drawn = Block.concatenate(sample)
+        if drawn > rows and len(self.drawn) > rows:
+            self.sample = RandomRows(rows / len(self.drawn)).of(self.drawn)[0]
         self.passes = 0
         return tuple(states)
 
@@ -80,16 +80,11 @@ def _coalesced(blocks: Iterable[Block]) -> Iterator[Block]:
     for block in blocks:
         is_tiny = len(block) * block.layout.width < TINY_CELLS
         if waiting and (not is_tiny or len(waiting) == JOINED_BLOCKS or block.layout != waiting[0].layout):
-            yield _joined(waiting)
+            yield Block.concatenate(waiting)
             waiting = []
         if is_tiny:
             waiting.append(block)
         else:
             yield block
     if waiting:
-        yield _joined(waiting)
-
-
-def _joined(blocks: list[Block]) -> Block:
-    folds = [block.folds for block in blocks if block.folds is not None]
-    return replace(Block.join(blocks), folds=np.concatenate(folds) if folds else None)
+        yield Block.concatenate(waiting)

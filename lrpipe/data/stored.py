@@ -12,7 +12,7 @@ from lrpipe.compute.memory import CHUNK_TASK_BYTES
 from lrpipe.data.dask_arrays import RowArrays, StoredBlock, block_tasks, in_blocks
 from lrpipe.data.dataset import Dataset, Folds
 from lrpipe.data.pool import HELD_OUT, TRAINING, Pool
-from lrpipe.data.reducers import ByFold, MomentsOf, Reducer
+from lrpipe.data.reducers import ByFold, MomentsOf, RandomRows, Reducer
 from lrpipe.design.encoder import Tally
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.labels import Labels
@@ -81,6 +81,11 @@ class StoredDataset(Dataset):
     @functools.cached_property
     def sample(self) -> Block:  # type: ignore[override]
         return self.pool.sample(HELD_OUT if self._selected == HELD_OUT else TRAINING).block
+
+    def _draw(self, share: float) -> list[Block]:
+        if not self.pool.is_shuffled:
+            return super()._draw(share)
+        return self.between(0.0, share).reduce("Sampling", RandomRows(1.0))
 
     @functools.cached_property
     def _stored(self) -> list[StoredBlock]:

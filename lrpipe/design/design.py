@@ -9,10 +9,10 @@ import xxhash
 
 from lrpipe.design.batch import Need
 from lrpipe.design.expression import Expr
-from lrpipe.design.family import Family, family_of
+from lrpipe.design.family import Family, Huber, Quantile, family_of
 from lrpipe.design.notation import FALSE_WORDS, TRUE_WORDS, Notation
 from lrpipe.linalg.block import Layout
-from lrpipe.options.groups import FamilyName
+from lrpipe.options.groups import FamilyName, LossName
 
 JOINER = "\x1f"  # between the levels in the label of an interaction
 ABSENT = "missing"  # the last part of a label, for rows that lack the number that multiplies it
@@ -78,6 +78,8 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     offset: Variable | None = None
     family_name: FamilyName = msgspec.field(default="gaussian", name="family")
     power: float = 1.5
+    loss: LossName = "squared"
+    quantile: float = 0.5
     event: str | None = None  # the label that counts as 1, of a target that has two
     left_out: dict[str, str] = {}  # columns that the defaults passed over, and why
     code_like: tuple[str, ...] = ()  # numeric features that look like codes or identifiers
@@ -89,12 +91,13 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
 
     @property
     def family(self) -> Family:
-        return family_of(self.family_name, self.power)
+        losses: dict[str, Family] = {"huber": Huber(), "quantile": Quantile(self.quantile)}
+        return losses.get(self.loss) or family_of(self.family_name, self.power)
 
     @property
     def is_least_squares(self) -> bool:
         """Whether the moments of the rows are all that a fit needs."""
-        return self.family_name == "gaussian" and self.offset is None
+        return self.family_name == "gaussian" and self.loss == "squared" and self.offset is None
 
     @functools.cached_property
     def digest(self) -> str:

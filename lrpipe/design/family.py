@@ -1,29 +1,48 @@
-"""The family of a model: how its linear predictor η becomes a prediction, and how an error is scored.
+"""The family or loss of a model: how its linear predictor η becomes a prediction, and how an error is scored.
 
-Every array here has one value for each row, before its weight.
+Every array here has one value for each row, before its weight. A model minimises its mean deviance.
 """
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from lrpipe.arrays import Array
+from lrpipe.kernels import likelihood
+from lrpipe.kernels.likelihood import LARGEST_PREDICTOR
 from lrpipe.linalg.linear import Linear
 from lrpipe.linalg.moments import Moments
 from lrpipe.options.groups import FamilyName
 
-LARGEST_PREDICTOR = 230.0  # exp of this is the limit on any value
+HUBER_THRESHOLD = 1.345  # in scales: it keeps 95% of the efficiency of least squares under normal noise
+
+
+class Terms(NamedTuple):
+    deviance: Array
+    score: Array  # minus the derivative of half the deviance
+    information: Array  # its second derivative
+    expected: Array  # the mean of that, if the model is right; 1 for a loss
+    mean: Array
 
 
 class Family:
-    """Least squares, and what another family overrides."""
+    """Least squares, and what another family or loss overrides."""
 
+    kind = likelihood.GAUSSIAN
+    power = 0.0
     link = "identity"
     support = "any number"
     bounds = (-math.inf, math.inf)  # of a target. No finite η predicts either
     has_dispersion = True
     is_canonical = True  # so that the observed information is the expected one
+    score_name = "RMSE"
+
+    @property
+    def is_squared(self) -> bool:
+        """Whether the deviance is the squared error."""
+        return type(self) is Family
 
     def mean(self, predictor: Array) -> Array:
         return predictor
@@ -35,17 +54,21 @@ class Family:
         outside: Array = (target < self.bounds[0]) | (target > self.bounds[1])
         return outside
 
+    def terms(self, target: Array, predictor: Array) -> Terms:
+        out = np.empty((len(Terms._fields), len(target)))
+        likelihood.fill_terms(np.ascontiguousarray(target, np.float64), predictor, self.kind, float(self.power), out)
+        return Terms(*out)
+
     def deviance(self, target: Array, predictor: Array) -> Array:
-        squares: Array = (target - predictor) ** 2
-        return squares
+        return (target - predictor) ** 2 if self.is_squared else self.terms(target, predictor).deviance
 
-    def derivatives(self, target: Array, predictor: Array) -> tuple[Array, Array]:
-        """The score and the observed information: minus the first, and the second, derivative of half the deviance."""
-        return target - predictor, np.ones(len(target))
+    def score(self, mean_deviance: float) -> float:
+        """What `score_name` names."""
+        return math.sqrt(mean_deviance) if self.is_squared else float(mean_deviance)
 
-    def information(self, predictor: Array) -> Array:
-        """The expected one."""
-        return self.derivatives(self.mean(predictor), predictor)[1]
+    def root_deviance(self, score: float) -> float:
+        """The root of the mean deviance that has this score: the RMSE of least squares, and what stands for it."""
+        return score if self.is_squared else math.sqrt(score / self.score(1.0))
 
     def saturated(self, target: Array, weights: Array) -> float:
         """The log-likelihood of predicting every target exactly; NaN if that depends on the dispersion."""
@@ -53,25 +76,22 @@ class Family:
 
     def deviance_from(self, moments: Moments, linear: Linear, digits: int) -> float | None:
         """The weighted sum of the deviance over the rows of `moments`, if they hold it to so many digits."""
-        if not moments.complete or self.link != "identity" or moments.basis.layout.offset >= 0:
+        if not moments.complete or not self.is_squared or moments.basis.layout.offset >= 0:
             return None
         squares = linear.squared_error(moments)
         rounding = 1e-15 * (np.abs(linear.on(moments.basis)) @ np.sqrt(moments.squares)) ** 2 if digits else 0.0
         return squares if squares >= rounding * 10**digits else None
 
 
-def _x_log_x(values: Array) -> Array:
-    products: Array = values * np.log(values, where=values > 0, out=np.zeros(len(values)))
-    return products
-
-
 class Binomial(Family):
     """A target is the share of successes in as many trials as its weight."""
 
+    kind = likelihood.BINOMIAL
     link = "logit"
     support = "from 0 to 1"
     bounds = (0.0, 1.0)
     has_dispersion = False
+    score_name = "mean deviance"
 
     def mean(self, predictor: Array) -> Array:
         probabilities: Array = 1 / (1 + np.exp(-np.maximum(predictor, -LARGEST_PREDICTOR)))
@@ -80,19 +100,12 @@ class Binomial(Family):
     def predictor(self, mean: float) -> float:
         return math.log(mean / (1 - mean))
 
-    def log_loss(self, target: Array, predictor: Array) -> Array:
-        losses: Array = np.log1p(np.exp(-np.abs(predictor))) + (np.maximum(predictor, 0) - target * predictor)
-        return losses
+    def entropy(self, target: Array, weights: Array) -> float:
+        """What the weighted sum of the log loss has beyond half that of the deviance."""
+        from scipy.special import entr
 
-    def deviance(self, target: Array, predictor: Array) -> Array:
-        halves = self.log_loss(target, predictor)
         shares = np.flatnonzero((target > 0) & (target < 1))
-        halves[shares] += _x_log_x(target[shares]) + _x_log_x(1 - target[shares])
-        return 2 * halves
-
-    def derivatives(self, target: Array, predictor: Array) -> tuple[Array, Array]:
-        rarer = self.mean(-np.abs(predictor))  # the lesser of the two probabilities, which keeps its digits
-        return (target - (predictor > 0)) + np.copysign(rarer, np.where(predictor > 0, 1.0, -1.0)), rarer * (1 - rarer)
+        return float(weights[shares] @ (entr(target[shares]) + entr(1 - target[shares])))
 
     def saturated(self, target: Array, weights: Array) -> float:
         from scipy.special import gammaln
@@ -101,18 +114,21 @@ class Binomial(Family):
         trials = weights[shares]
         share = target[shares]
         ways = gammaln(trials + 1) - gammaln(trials * share + 1) - gammaln(trials * (1 - share) + 1)
-        return float(ways.sum() + trials @ (_x_log_x(share) + _x_log_x(1 - share)))
+        return float(ways.sum()) - self.entropy(share, trials)
 
 
-@dataclass(frozen=True)
 class Tweedie(Family):
     """The variance is the mean to a `power`: 1 for Poisson, 2 for gamma, or one between."""
 
-    power: float
+    kind = likelihood.TWEEDIE
     link = "log"
     support = "0 or more"
     bounds = (0.0, math.inf)
     is_canonical = False
+    score_name = "mean deviance"
+
+    def __init__(self, power: float) -> None:
+        self.power = power
 
     def mean(self, predictor: Array) -> Array:
         means: Array = np.exp(np.clip(predictor, -LARGEST_PREDICTOR, LARGEST_PREDICTOR))
@@ -121,46 +137,55 @@ class Tweedie(Family):
     def predictor(self, mean: float) -> float:
         return math.log(mean)
 
-    def deviance(self, target: Array, predictor: Array) -> Array:
-        a = 1 - self.power
-        b = 2 - self.power
-        halves: Array = target**b / (a * b) - target * self.mean(a * predictor) / a + self.mean(b * predictor) / b
-        return 2 * halves
-
-    def derivatives(self, target: Array, predictor: Array) -> tuple[Array, Array]:
-        observed = target * self.mean((1 - self.power) * predictor)
-        expected = self.mean((2 - self.power) * predictor)
-        return observed - expected, (self.power - 1) * observed + (2 - self.power) * expected
-
 
 class Poisson(Tweedie):
+    kind = likelihood.POISSON
     has_dispersion = False
     is_canonical = True
 
-    def deviance(self, target: Array, predictor: Array) -> Array:
-        halves: Array = _x_log_x(target) - target * (predictor + 1) + self.mean(predictor)
-        return 2 * halves
-
-    def derivatives(self, target: Array, predictor: Array) -> tuple[Array, Array]:
-        means = self.mean(predictor)
-        return target - means, means
-
     def saturated(self, target: Array, weights: Array) -> float:
-        from scipy.special import gammaln
+        from scipy.special import gammaln, xlogy
 
-        return float(weights @ (_x_log_x(target) - target - gammaln(target + 1)))
+        return float(weights @ (xlogy(target, target) - target - gammaln(target + 1)))
 
 
 class Gamma(Tweedie):
+    kind = likelihood.GAMMA
     support = "above 0"
 
     def is_outside(self, target: Array) -> Array:
         return target <= 0
 
-    def deviance(self, target: Array, predictor: Array) -> Array:
-        logs = np.log(target) - predictor
-        halves: Array = self.mean(logs) - 1 - logs
-        return 2 * halves
+
+class Loss(Family):
+    """It grows only linearly with a large residual. Its deviance is twice the loss."""
+
+    def score(self, mean_deviance: float) -> float:
+        return float(mean_deviance) / 2
+
+
+@dataclass(frozen=True)
+class Huber(Loss):
+    scale: float = math.nan  # known once the model is fitted
+    score_name = "Huber loss"
+
+    def terms(self, target: Array, predictor: Array) -> Terms:
+        residuals = target - predictor
+        threshold = HUBER_THRESHOLD * self.scale
+        score = np.clip(residuals, -threshold, threshold)
+        is_inside = (score == residuals).astype(np.float64)
+        return Terms(score * (2 * residuals - score), score, is_inside, np.ones(len(target)), predictor)
+
+
+@dataclass(frozen=True)
+class Quantile(Loss):
+    share: float  # of the rows that lie below the prediction
+    score_name = "pinball loss"
+
+    def terms(self, target: Array, predictor: Array) -> Terms:
+        residuals = target - predictor
+        score = self.share - (residuals < 0)
+        return Terms(2 * score * residuals, score, np.zeros(len(target)), np.ones(len(target)), predictor)
 
 
 def family_of(name: FamilyName, power: float) -> Family:

@@ -87,6 +87,8 @@ def plan_design(roles: Columns, columns: Mapping[str, Column], source: str) -> D
         event=event,
         family_name=roles.family,
         power=roles.power,
+        loss=roles.loss,
+        quantile=roles.quantile,
         offset=_summed([*offsets, *formula.offsets]),
         numeric=numbers,
         factors=factors,

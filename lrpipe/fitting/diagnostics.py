@@ -2,6 +2,7 @@
 
 import shlex
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
@@ -12,8 +13,9 @@ from lrpipe.errors import listed
 from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solvers.solver import Solution
 from lrpipe.linalg.block import Block
-from lrpipe.linalg.factorisation import Factorisation, cholesky
+from lrpipe.linalg.factorisation import Factorisation
 from lrpipe.linalg.labels import factorise
+from lrpipe.linalg.linear import Linear
 from lrpipe.options.groups import Settings
 
 LEAST_ROWS = 200  # fewer cannot tell outliers from a long tail
@@ -27,7 +29,8 @@ def review(problem: Problem, sample: Block | None, settings: Settings) -> list[s
     columns = _sorted_columns(sample, len(variables)) if sample else []
     findings += _missing_codes(variables, columns, settings)
     if sample is not None and len(sample) >= LEAST_ROWS:
-        findings += _dominated(problem, variables, columns, len(sample), settings)
+        swaying = variables if design.loss == "squared" else list(design.numeric)
+        findings += _dominated(problem, swaying, columns, len(sample), settings)
         findings += _row_numbers(problem, sample, settings)
     for name in problem.design.code_like:
         option = shlex.quote(",".join([*settings.columns.categorical, name]))
@@ -42,7 +45,7 @@ def review(problem: Problem, sample: Block | None, settings: Settings) -> list[s
 def _other_family(problem: Problem, sample: Block) -> list[str]:
     design = problem.design
     low, high = (ends[sample.layout.target] for ends in (problem.moments.low, problem.moments.high))
-    if design.family_name != "gaussian" or low != 0 or len(sample) < 30 or (sample.target % 1).any():
+    if not design.family.is_squared or low != 0 or len(sample) < 30 or (sample.target % 1).any():
         return []
     if high == 1:
         return [f"{design.target.name} is yes or no, so a line can predict below 0 or above 1. Pass --family binomial."]
@@ -72,11 +75,21 @@ def importance_of(problem: Problem, factor: Factorisation, beta: Array) -> dict[
     return dict(sorted(losses.items(), key=lambda item: -item[1]))
 
 
+def steps_without_each(problem: Problem, factor: Factorisation, linear: Linear) -> Iterator[tuple[str, Array]]:
+    """For each feature, the step that takes its effect to 0 and moves the predictions least."""
+    beta = linear.theta[problem.columns]
+    if len(factor.kept) < len(beta):
+        beta = factor.solve(problem.gram @ beta)
+    for name, terms in _members(problem, factor).items():
+        root = factor.whitener[terms] * factor.norms[terms, None]
+        yield name, -problem.lift(factor.whitener @ np.linalg.lstsq(root, beta[terms] * factor.norms[terms])[0])
+
+
 def importance_and_leak(problem: Problem, solution: Solution, settings: Settings) -> tuple[dict[str, float], list[str]]:
     """The importance in the least-squares fit, and a line on a feature that seems to give the target away."""
     if not problem.moments.complete:
         return {}, []
-    factor = solution.factorisation or cholesky(problem.gram)
+    factor = solution.factorisation or problem.factorisation
     beta = solution.linear.theta[problem.columns] if solution.factorisation else factor.solve(problem.right)
     losses = importance_of(problem, factor, beta)
     if len(losses) < 2 or not problem.design.intercept:

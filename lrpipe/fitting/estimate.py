@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from lrpipe.arrays import Array
 from lrpipe.fitting.solvers.solver import Solution
+from lrpipe.fitting.working import WorkingDataset
 from lrpipe.model.fitted import Inference, Predictor
 
 
@@ -21,5 +22,8 @@ class Estimate:
     uneven_noise: str = ""
     deviance: float | None = None
     null_deviance: float | None = None
+    null_predictor: float | None = None
+    scale: float | None = None
     dispersion: float | None = None
     separated: list[str] = field(default_factory=list)
+    expansion: WorkingDataset | None = None  # of the deviance at the optimum, unless that is least squares

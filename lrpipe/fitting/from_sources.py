@@ -53,5 +53,5 @@ def fit_sources(origins: Sequence[Any], settings: Settings, engine: Engine) -> F
             dataset = with_proposal(origins, settings, engine, gather)
         rereads_files = isinstance(dataset, SourceDataset)
         with progress.timed(seconds, "train"), unchanged if rereads_files else contextlib.nullcontext():
-            model = train(dataset, settings)
+            model = train(dataset, settings).model
     return Fit(model, dataset, seconds)

@@ -47,6 +47,12 @@ class Covariance(NamedTuple):
     checks: list[str]  # a line for each doubt
 
 
+def sandwich_root(whitener: Array, meat: Array) -> Array:
+    values, vectors = np.linalg.eigh(meat)
+    root: Array = whitener @ (vectors * np.sqrt(np.maximum(values, 0)))
+    return root
+
+
 def covariance_of(
     problem: Problem, solution: Solution, dataset: Dataset, options: Solving, variance: float, is_hc1: bool = True
 ) -> Covariance:
@@ -70,8 +76,7 @@ def covariance_of(
     else:
         meat = robust_meat(problem, solution.linear, whitener, solution.by_qr, dataset)
         meat = meat * (count if is_hc1 else df_residual)
-    values, vectors = np.linalg.eigh(meat)
-    root = whitener @ (vectors * np.sqrt(np.maximum(values, 0) / (df_residual or math.nan)))
+    root = sandwich_root(whitener, meat) / math.sqrt(df_residual or math.nan)
     if not problem.uneven:  # such weights make the classical errors no yardstick
         unknown |= _errors(problem, root) < VANISHED * _errors(problem, classical)
     unknown[solution.aliased] = False

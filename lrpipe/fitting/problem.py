@@ -1,5 +1,6 @@
 """A least-squares problem in term order, read off the moments."""
 
+import copy
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,13 +8,17 @@ from dataclasses import replace
 import numpy as np
 
 from lrpipe.arrays import Array
+from lrpipe.data.dataset import Dataset
 from lrpipe.design.design import Design
+from lrpipe.design.encoder import INCOMPLETE, Tally
 from lrpipe.design.terms import NONE_KEPT, choose_terms
+from lrpipe.errors import InputError, counted, quoted
 from lrpipe.linalg.block import Block
-from lrpipe.linalg.factorisation import ALIASED, ALIASED_IF_COMPUTED
+from lrpipe.linalg.factorisation import ALIASED, ALIASED_IF_COMPUTED, Factorisation, cholesky
 from lrpipe.linalg.linear import Linear
 from lrpipe.linalg.moments import Moments
 from lrpipe.model.unseen import Fallback
+from lrpipe.options.groups import Penalty
 
 EPSILON = float(np.finfo(np.float64).eps)
 UNEVEN = 1e-4  # weights are uneven if one level's are on average under this share of another's
@@ -30,12 +35,14 @@ class Problem:
         self, design: Design, moments: Moments, penalised: bool, baselines: Mapping[str, str] = NONE_KEPT
     ) -> None:
         self.design = design
-        self.moments = moments
-        self.basis = moments.basis
         self.terms = choose_terms(design, moments, penalised, baselines)
         self.columns = self.terms.columns
-        self._choices = penalised, baselines
-        basis = self.basis
+        self._measure(moments)
+
+    def _measure(self, moments: Moments) -> None:
+        design = self.design
+        self.moments = moments
+        basis = self.basis = moments.basis
         self.weight = moments.weight
         self.shifts = np.zeros(basis.size)
         self.shifts[1 : 1 + len(basis.shift)] = basis.shift
@@ -44,7 +51,7 @@ class Problem:
         variance = squares - self.means**2
         noise = np.maximum(1e-13 * squares, (4 * EPSILON * self.shifts) ** 2)
         self.spreads = np.sqrt(np.where(variance > noise, variance, 0))
-        for levels in self._plain_factors:
+        for levels in self.plain_factors:
             shares = self.means[levels]
             if len(shares) and shares.max() > 1 - UNEVEN:  # 1 - share would cancel, so sum the other levels
                 others = np.delete(shares, shares.argmax()).sum()
@@ -57,20 +64,24 @@ class Problem:
 
     def with_moments(self, moments: Moments) -> "Problem":
         """The same terms, over other moments of the same rows."""
-        return Problem(self.design, moments, *self._choices)
+        other = copy.copy(self)
+        for name in ("uneven", "delicate", "gram", "right", "factorisation"):
+            vars(other).pop(name, None)
+        other._measure(moments)
+        return other
 
     def __len__(self) -> int:
         return len(self.columns)
 
     @property
-    def _plain_factors(self) -> list[slice]:
+    def plain_factors(self) -> list[slice]:
         """The columns of each factor that no number multiplies."""
         return [self.basis.levels(f) for f, column in enumerate(self.basis.layout.multipliers) if column < 0]
 
     @functools.cached_property
     def uneven(self) -> bool:
         """Whether some levels weigh so little that the others only seem to determine a term."""
-        for levels in self._plain_factors:
+        for levels in self.plain_factors:
             rows, weights, _ = self.moments.tally[levels.start - self.basis.dense : levels.stop - self.basis.dense].T
             means = weights[rows > 0] / rows[rows > 0]
             if len(means) and means.min() < UNEVEN * means.max():
@@ -119,6 +130,10 @@ class Problem:
         return self.gram_of(np.arange(len(self)))
 
     @functools.cached_property
+    def factorisation(self) -> Factorisation:
+        return cholesky(self.gram)
+
+    @functools.cached_property
     def right(self) -> Array:
         """The right-hand side of the normal equation."""
         return -self.project(self.moments.gram @ self.theta(np.zeros(len(self))))
@@ -162,6 +177,24 @@ class Problem:
             return linear
         return replace(linear, fallback=Fallback(self.design, linear, self.moments))
 
+    def constant(self, predictor: float) -> Linear:
+        theta = np.zeros(self.basis.size)
+        theta[0] = predictor - self.basis.target_shift
+        theta[self.basis.target] = -1
+        return Linear.fitted(self.moments, theta)
+
+    def moved(self, linear: Linear, step: Array) -> Linear:
+        return Linear.fitted(self.moments, linear.theta + step)
+
+    def in_terms(self, theta: Array, penalised: bool) -> Linear:
+        """About the same function, with no effect left on a baseline or on an aliased term."""
+        beta = self.beta(theta)
+        if self.moments.complete and not penalised:
+            aliased = beta.copy()
+            aliased[self.factorisation.kept] = 0
+            beta += self.factorisation.solve(self.gram @ aliased) - aliased
+        return Linear.fitted(self.moments, self.theta(beta))
+
     def expand(self, block: Block) -> Array:
         """A few rows as a plain matrix, (rows, terms)."""
         matrix: Array = self.basis.expand(block)[:, self.columns] - self.centres[self.columns]
@@ -171,3 +204,30 @@ class Problem:
         """What each coefficient is multiplied by before it is penalised: 0 for the intercept."""
         spreads = self.spreads[self.columns]
         return np.where(self.columns == 0, 0.0, np.where(spreads > 0, spreads if standardize else 1.0, 1.0))
+
+
+def problem_of(
+    dataset: Dataset, penalty: Penalty, baselines: Mapping[str, str] = NONE_KEPT, is_part: bool = False
+) -> Problem:
+    """Refuses a data set with too few rows, unless it `is_part` of one, as a fold is."""
+    rows = dataset.moments.rows
+    if not rows:
+        raise InputError(f"No rows are left to learn from{_losses(dataset.tally)}")
+    moments = dataset.moments
+    if not dataset.design.is_least_squares:  # its coefficients and its working rows then share one basis
+        moments = moments.on(replace(moments.basis, shift=np.append(moments.basis.shift[:-1], 0.0)))
+    problem = Problem(dataset.design, moments, penalty.applies, baselines)
+    if rows < problem.live.sum() and not (penalty.applies or dataset.design.underdetermined or is_part):
+        raise InputError(
+            f"There are {counted(rows, 'row')} to learn from and {len(problem):,} terms{_losses(dataset.tally)} "
+            "Use more rows or fewer features, or add a penalty with --alpha."
+        )
+    return problem
+
+
+def _losses(tally: Tally) -> str:
+    reasons = ", ".join(f"{count:,} with {reason}" for reason, count in tally.dropped.items())
+    if not tally.dropped[INCOMPLETE]:
+        return f" (dropped: {reasons})." if reasons else "."
+    worst = tally.missing.most_common(1)[0][0]
+    return f" (dropped: {reasons}). {quoted(worst)} is missing most often: exclude it, or pass --missing impute."

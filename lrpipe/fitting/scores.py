@@ -18,7 +18,7 @@ from lrpipe.data.source import SourceDataset
 from lrpipe.data.stored import StoredDataset
 from lrpipe.design.design import Design, columns_of
 from lrpipe.design.encoder import Tally, unseen_levels
-from lrpipe.design.family import Binomial, Family
+from lrpipe.design.family import Binomial, Family, Huber, Quantile
 from lrpipe.errors import InputError
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.linear import Linear
@@ -43,7 +43,8 @@ class ErrorSums:
     weight: float = 0.0
     deviance: float = 0.0
     squares: float = 0.0
-    log_loss: float = 0.0
+    null_deviance: float = 0.0
+    entropy: float = 0.0  # of targets that are shares
     absolute: float = 0.0
     mean: float = 0.0
     variation: float = 0.0  # Σ weight × (target - mean)²
@@ -58,7 +59,8 @@ class ErrorSums:
             weight,
             self.deviance + other.deviance,
             self.squares + other.squares,
-            self.log_loss + other.log_loss,
+            self.null_deviance + other.null_deviance,
+            self.entropy + other.entropy,
             self.absolute + other.absolute,
             self.mean + step * share,
             self.variation + other.variation + step**2 * self.weight * share,
@@ -68,15 +70,19 @@ class ErrorSums:
         """`baseline` is the training mean, from the same origin as `mean`."""
         varies = self.variation > 1e-28 * self.weight * self.mean**2  # and not by rounding alone
         is_binomial = isinstance(family, Binomial)
+        own = family.score(self.deviance / self.weight)
         return Scores(
             rows=self.rows,
             rmse=math.sqrt(self.squares / self.weight),
             mae=self.absolute / self.weight,
             r2=1 - self.squares / self.variation if varies else None,
             baseline_rmse=math.sqrt(self.variation / self.weight + (self.mean - baseline) ** 2),
-            deviance=None if family.link == "identity" else self.deviance / self.weight,
-            log_loss=self.log_loss / self.weight if is_binomial else None,
+            deviance=None if family.link == "identity" else own,
+            log_loss=(self.deviance / 2 + self.entropy) / self.weight if is_binomial else None,
             brier=self.squares / self.weight if is_binomial else None,
+            pinball=own if isinstance(family, Quantile) else None,
+            huber=own if isinstance(family, Huber) else None,
+            baseline=None if family.is_squared else family.score(self.null_deviance / self.weight),
         )
 
 
@@ -84,6 +90,7 @@ class ErrorSums:
 class ErrorsOf(Reducer[ErrorSums]):
     linear: Linear
     family: Family
+    null_predictor: float | None = None
 
     def of(self, block: Block, discounts: Array | float = 1.0) -> ErrorSums:
         if not len(block):
@@ -92,7 +99,10 @@ class ErrorsOf(Reducer[ErrorSums]):
         target = block.target.astype(np.float64)
         predictor = self.linear.predict(block)
         errors = target - self.family.mean(predictor)
-        log_loss = weights @ self.family.log_loss(target, predictor) if isinstance(self.family, Binomial) else 0.0
+        null_deviance = 0.0
+        if self.null_predictor is not None:
+            constant = np.full(len(block), self.null_predictor) + block.offset
+            null_deviance = float(weights @ self.family.deviance(target, constant))
         centred = target - self.linear.basis.target_shift
         mean = float(weights @ centred / weights.sum())
         return ErrorSums(
@@ -101,7 +111,8 @@ class ErrorsOf(Reducer[ErrorSums]):
             weight=float(weights.sum()),
             deviance=float(weights @ self.family.deviance(target, predictor)),
             squares=float(weights @ errors**2),
-            log_loss=float(log_loss),
+            null_deviance=null_deviance,
+            entropy=self.family.entropy(target, weights) if isinstance(self.family, Binomial) else 0.0,
             absolute=float(weights @ np.abs(errors)),
             mean=mean,
             variation=float(weights @ (centred - mean) ** 2),
@@ -109,6 +120,18 @@ class ErrorsOf(Reducer[ErrorSums]):
 
     def merge(self, states: list[ErrorSums]) -> ErrorSums:
         return sum(states, ErrorSums())
+
+
+@dataclass(frozen=True)
+class _Deviance(Reducer[float]):
+    linear: Linear
+    family: Family
+
+    def of(self, block: Block) -> float:
+        return float(block.weights_or_ones() @ self.family.deviance(block.target, self.linear.predict(block)))
+
+    def merge(self, states: list[float]) -> float:
+        return sum(states)
 
 
 @dataclass(frozen=True)
@@ -135,24 +158,40 @@ def area_under_curve(ranks: Array) -> float | None:
     return float(successes @ (np.cumsum(failures) - failures / 2) / pairs) if pairs else None
 
 
-def mean_deviance(linear: Linear, dataset: Dataset) -> float:
-    """From the moments where they hold it, else by a pass."""
-    family = dataset.design.family
+def mean_deviance(linear: Linear, dataset: Dataset, family: Family | None = None) -> float:
+    """From the moments where they hold it, else by a pass. Huber's `family` must be given, since it has a scale."""
+    family = family or dataset.design.family
     deviance = family.deviance_from(dataset.moments, linear, DIGITS if dataset.has_rows else 0)
     if deviance is None:
-        deviance = dataset.reduce("Evaluating", ErrorsOf(linear, family)).deviance
+        deviance = dataset.reduce("Evaluating", _Deviance(linear, family))
     return deviance / dataset.moments.weight
 
 
-def held_out_scores(linear: Linear, pool: Pool) -> Scores | None:
-    """RMSE and R² over all held-out rows; MAE over their sample."""
+def _scores_by_pass(model: Fitted, dataset: Dataset) -> tuple[Scores | None, int]:
+    """None without rows. Also how many of them have a level that the model lacks."""
+    family = model.family
+    ranking = [Ranks(model.linear)] if isinstance(family, Binomial) else []
+    errors = ErrorsOf(model.linear, family, model.null_predictor)
+    sums, *ranks = dataset.reduce("Evaluating", Together([errors, *ranking]))
+    if not sums.rows:
+        return None, 0
+    baseline = 0.0 if model.design.is_least_squares else model.predictor.mean[model.linear.basis.target]
+    auc = area_under_curve(*ranks) if ranks else None
+    return msgspec.structs.replace(sums.scores(family, baseline), auc=auc), sums.unseen_rows
+
+
+def held_out_scores(model: Fitted, pool: Pool) -> Scores | None:
+    """Over all held-out rows. For least squares their moments serve, and the MAE is that of a sample."""
     dataset = StoredDataset(pool, HELD_OUT)
     if not dataset.rows:
         return None
+    if not model.design.is_least_squares:
+        return _scores_by_pass(model, dataset)[0]
+    linear = model.linear
     sample = pool.sample(HELD_OUT)
-    sampled = ErrorsOf(linear, pool.design.family).of(sample.block, pool.discounts[sample.drop_of_rows()])
+    sampled = ErrorsOf(linear, model.family).of(sample.block, pool.discounts[sample.drop_of_rows()])
     if sampled.rows == dataset.rows:
-        return sampled.scores(pool.design.family)
+        return sampled.scores(model.family)
     moments = dataset.moments
     return ErrorSums(
         rows=dataset.rows,
@@ -161,7 +200,7 @@ def held_out_scores(linear: Linear, pool: Pool) -> Scores | None:
         absolute=sampled.absolute / sampled.weight * moments.weight,
         mean=moments.target_mean - linear.basis.target_shift,
         variation=moments.target_squares(moments.target_mean),
-    ).scores(pool.design.family)
+    ).scores(model.family)
 
 
 def _labelled_parts(design: Design, source: Source, engine: Engine) -> list[SourcePart]:
@@ -177,12 +216,8 @@ def evaluate_data(model: Fitted, origins: Sequence[Any], reading: Reading, engin
     dataset = SourceDataset(
         design, engine, all_parts(origins, request, functools.partial(_labelled_parts, design), engine)
     )
-    ranking = [Ranks(model.linear)] if isinstance(design.family, Binomial) else []
-    sums, *ranks = dataset.reduce("Evaluating", Together([ErrorsOf(model.linear, design.family), *ranking]))
-    if not sums.rows:
+    scores, unseen_rows = _scores_by_pass(model, dataset)
+    if scores is None:
         reasons = "".join(f"; {count:,} with {reason}" for reason, count in dataset.tally.dropped.items())
         raise InputError(f"There are no rows to evaluate on{reasons}.")
-    baseline = 0.0 if design.family.link == "identity" else model.predictor.mean[model.linear.basis.target]
-    auc = area_under_curve(*ranks) if ranks else None
-    scores = msgspec.structs.replace(sums.scores(design.family, baseline), auc=auc)
-    return scores, replace(dataset.tally, unseen=sums.unseen_rows)
+    return scores, replace(dataset.tally, unseen=unseen_rows)

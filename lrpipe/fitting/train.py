@@ -3,55 +3,36 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from lrpipe.compute.memory import memory_for_moments
 from lrpipe.data.dataset import Dataset
-from lrpipe.design.encoder import INCOMPLETE, Tally
 from lrpipe.design.terms import NONE_KEPT
-from lrpipe.errors import InputError, counted, quoted
+from lrpipe.errors import InputError
+from lrpipe.fitting.alpha import penalty_path
 from lrpipe.fitting.baselines import baselines_of, review_baselines
 from lrpipe.fitting.diagnostics import importance_and_leak, review
 from lrpipe.fitting.estimate import Estimate
+from lrpipe.fitting.families.fit import fit_family
 from lrpipe.fitting.inference import infer, total_squares
-from lrpipe.fitting.likelihood import fit_family
 from lrpipe.fitting.noise import uneven_noise
 from lrpipe.fitting.predictor import make_predictor
-from lrpipe.fitting.problem import Problem
+from lrpipe.fitting.problem import Problem, problem_of
 from lrpipe.fitting.solve import solve
 from lrpipe.fitting.solvers.solver import Checkpoint, Solver
-from lrpipe.fitting.validation import penalty_path
+from lrpipe.fitting.working import Expansion
 from lrpipe.linalg.linear import Linear
 from lrpipe.model.fitted import Fitted, PenaltyPath
 from lrpipe.options.conflicts import needing_complete_moments
-from lrpipe.options.groups import RESOURCES, Penalty, Settings
+from lrpipe.options.groups import RESOURCES, Settings
 
 
-def problem_of(dataset: Dataset, penalty: Penalty, baselines: Mapping[str, str] = NONE_KEPT) -> Problem:
-    """Refuses a data set with too few rows."""
-    rows = dataset.moments.rows
-    if not rows:
-        raise InputError(f"No rows are left to learn from{_losses(dataset.tally)}")
-    moments = dataset.moments
-    if dataset.design.family.link != "identity":  # the target's mean, added to a logarithm, would cost that its digits
-        moments = moments.on(dataclasses.replace(moments.basis, shift=np.append(moments.basis.shift[:-1], 0.0)))
-    problem = Problem(dataset.design, moments, penalty.applies, baselines)
-    if rows < problem.live.sum() and not penalty.applies and not dataset.design.underdetermined:
-        raise InputError(
-            f"There are {counted(rows, 'row')} to learn from and {len(problem):,} terms{_losses(dataset.tally)} "
-            "Use more rows or fewer features, or add a penalty with --alpha."
-        )
-    return problem
-
-
-def _losses(tally: Tally) -> str:
-    reasons = ", ".join(f"{count:,} with {reason}" for reason, count in tally.dropped.items())
-    if not tally.dropped[INCOMPLETE]:
-        return f" (dropped: {reasons})." if reasons else "."
-    worst = tally.missing.most_common(1)[0][0]
-    return f" (dropped: {reasons}). {quoted(worst)} is missing most often: exclude it, or pass --missing impute."
+class Training(NamedTuple):
+    model: Fitted
+    expansion: Expansion | None  # of its deviance, which spares cross-validation a pass
 
 
 def resolve(
@@ -65,10 +46,11 @@ def resolve(
         raise InputError(f"With {len(problem):,} terms, {option} needs --memory {memory}. Without it, cg fits them.")
     if solving.solver == "auto":
         solving = replace(solving, solver="exact" if problem.moments.complete else "cg")
+    solver = Solver(solving, penalty, settings.splitting.seed, is_discounted=bool(settings.retraining.half_life))
     if penalty.alpha != "auto" and not (with_path and penalty.applies and solving.solver == "exact"):
-        return Solver(solving, penalty, settings.splitting.seed), None
+        return solver, None
     alpha, path, nearest = penalty_path(problem, dataset, penalty)
-    return Solver(solving, replace(penalty, alpha=alpha), settings.splitting.seed, nearest), path
+    return dataclasses.replace(solver, penalty=replace(penalty, alpha=alpha), start=nearest), path
 
 
 def train(
@@ -77,8 +59,8 @@ def train(
     earlier: Linear | None = None,
     checkpoint: Checkpoint | None = None,
     baselines: Mapping[str, str] = NONE_KEPT,
-) -> Fitted:
-    """`earlier` is the model that this one follows, from which a gradient solver may start.
+) -> Training:
+    """`earlier` is the model that this one follows, from which an iterative solver may start.
 
     `baselines` are the levels to keep as such, by category.
     """
@@ -86,12 +68,18 @@ def train(
     problem = problem_of(dataset, settings.penalty, baselines)
     on_baselines = review_baselines(problem, settings, first_fit=earlier is None)
     solver, path = resolve(problem, dataset, settings, with_path=design.is_least_squares)
+    if solver.name != "exact":
+        solver = dataclasses.replace(solver, start=earlier, checkpoint=checkpoint)
+    elif not design.is_least_squares:
+        solver = dataclasses.replace(solver, start=solver.start or earlier)
     if design.is_least_squares:
-        if solver.name != "exact":
-            solver = dataclasses.replace(solver, start=earlier, checkpoint=checkpoint)
         estimate = _least_squares(problem, dataset, solver, settings)
-    else:
+    elif design.loss == "squared":
         estimate = fit_family(problem, dataset, solver)
+    else:
+        from lrpipe.fitting.losses.fit import fit_loss  # which imports scipy.sparse
+
+        estimate = fit_loss(problem, dataset, solver)
 
     solution = estimate.solution
     linear = solution.linear
@@ -102,17 +90,20 @@ def train(
     origin = estimate.origin
     checks = [*design.remarks, *estimate.checks, *review(problem, dataset.sample, settings), *on_baselines]
     streamed = solution.descent.epochs if solution.descent and solver.options.stochastic else 0
-    return Fitted(
+    # A retrain has its moments from earlier runs, and reads only a sample besides its passes.
+    has_moments = earlier is not None and dataset.passes and not design.is_least_squares
+    model = Fitted(
         coefficients=dict(zip(names, coefficients.tolist())),
         aliased=[names[j] for j in solution.aliased],
         rows=problem.moments.rows,
+        weight=problem.weight,
         dropped=dict(+dataset.tally.dropped),
         missing=dict(dataset.tally.missing),
         solver=solver.name,
         alpha=solver.alpha,
         rmse=math.sqrt(solution.residual_squares / problem.weight),
         condition=solution.factorisation.condition if solution.factorisation else None,
-        passes=1 + dataset.passes + streamed,
+        passes=(0 if has_moments else 1) + dataset.passes + streamed,
         baselines=baselines_of(problem),
         checks=checks,
         descent=solution.descent,
@@ -128,15 +119,17 @@ def train(
         deviance=estimate.deviance,
         null_deviance=estimate.null_deviance,
         dispersion=estimate.dispersion,
+        null_predictor=estimate.null_predictor,
+        scale=estimate.scale,
         separated=estimate.separated,
     )
+    return Training(model, estimate.expansion)
 
 
 def _least_squares(problem: Problem, dataset: Dataset, solver: Solver, settings: Settings) -> Estimate:
     solution = solve(problem, dataset, solver)
     predictor, origin = make_predictor(problem, solution.linear)
-    has_errors = solver.name == "exact" and not solver.alpha and not settings.retraining.half_life
-    inference, doubts = infer(problem, solution, dataset, solver.options, origin) if has_errors else (None, [])
+    inference, doubts = infer(problem, solution, dataset, solver.options, origin) if solver.has_errors else (None, [])
     importance, leak = importance_and_leak(problem, solution, settings)
     sample = dataset.sample
     noise = uneven_noise(dataset.design, solution.linear, sample, list(importance)) if inference and sample else ""

@@ -4,6 +4,7 @@ import numpy as np
 
 from lrpipe.arrays import Array
 from lrpipe.kernels.jit import vector_kernel
+from lrpipe.kernels.likelihood import GAUSSIAN, row_terms
 
 
 @vector_kernel
@@ -25,7 +26,10 @@ def stochastic_steps(
     dense: Array,  # (rows, width + 1)
     slots: Array,  # (rows, factors)
     entries: Array,  # (rows, factors)
-    weights: Array,  # (rows,), or empty
+    targets: Array,  # (rows,), or empty for least squares
+    weights: Array,  # (rows,), or one for all
+    kind: int,
+    power: float,
     schedule: tuple[float, float, float],
     batch: int,
     implicit: float,
@@ -40,7 +44,8 @@ def stochastic_steps(
 
     The rate of update t, counted from this call, is schedule[0] / (schedule[1] + schedule[2] × t).
 
-    A row is `dense` (its last cell is the target) and `entries` at `slots` of theta. With `implicit`
+    A row is `dense` and `entries` at `slots` of theta. Their product with theta, less the last cell of `dense`,
+    is the residual of least squares, or the linear predictor of another `kind`. With `implicit`
     1, each row's step is damped as if the gradient were taken after it, so that no row can overshoot.
     `ridge` shrinks the leading coefficients at every update; `ridge_per_row` shrinks a slot whenever
     it occurs. Every `stride` updates, if that is not 0, theta is added to `total`. Returns how often.
@@ -66,9 +71,16 @@ def stochastic_steps(
                 residual += entries[i, f] * theta[slots[i, f]]
                 shrinkage += entries[i, f] * theta[slots[i, f]] * (1 - kept)
                 norm += entries[i, f] * entries[i, f] * kept
-            weight = weights[i] if len(weights) else 1.0
-            costs[i] = weight * residual * residual / 2
-            pulls[i - start] = (residual - shrinkage) * (step * weight / (1 + implicit * step * weight * norm))
+            weight = weights[i] if len(weights) > 1 else weights[0]
+            cost = residual * residual / 2
+            curvature = 1.0
+            if kind != GAUSSIAN:
+                cost, score, information, _, _ = row_terms(kind, power, targets[i], residual)
+                residual = -score
+                curvature = max(information, abs(score))  # so that no row moves its own predictor by more than 1
+            costs[i] = weight * cost
+            damping = 1 + implicit * step * weight * norm * curvature
+            pulls[i - start] = (residual - curvature * shrinkage) * (step * weight / damping)
         for j in range(len(ridge)):
             theta[j] -= rate * ridge[j] * theta[j]
         for i in range(start, start + size):

@@ -88,6 +88,43 @@ def predict(columns: Columns, codes: Array, basis: Expansion, theta: Array, unse
 
 
 @vector_kernel
+def add_rows(columns: Columns, codes: Array, basis: Expansion, factors: Array, out: Array) -> None:
+    """Add each row, times its one of `factors` (rows,), to `out` (size,): the transpose of `predict`."""
+    tile = np.empty((basis.starts[0], TILE_ROWS))
+    entries = np.empty(TILE_ROWS)
+    for start in range(0, columns.rows, TILE_ROWS):
+        own = factors[start : start + TILE_ROWS]
+        _load(columns, basis, start, len(own), tile)
+        for j in range(len(tile)):
+            total = 0.0
+            for i in range(len(own)):
+                total += own[i] * tile[j, i]
+            out[j] += total
+        for f in range(len(basis.multipliers)):
+            _read_multipliers(columns, basis.multipliers[f], start, len(own), entries)
+            for i in range(len(own)):
+                out[basis.starts[f] + codes[start + i, f]] += own[i] * entries[i]
+
+
+@exact_kernel(20_000)
+def squared_norms(columns: Columns, codes: Array, basis: Expansion, metric: Array, out: Array) -> None:
+    """Add to `out` (rows,) the squares of each row's entries, each times its one of `metric` (size,)."""
+    tile = np.empty((basis.starts[0], TILE_ROWS))
+    entries = np.empty(TILE_ROWS)
+    for start in range(0, columns.rows, TILE_ROWS):
+        sums = out[start : start + TILE_ROWS]
+        _load(columns, basis, start, len(sums), tile)
+        for j in range(len(tile)):
+            scale = metric[j]
+            for i in range(len(sums)):
+                sums[i] += scale * tile[j, i] * tile[j, i]
+        for f in range(len(basis.multipliers)):
+            _read_multipliers(columns, basis.multipliers[f], start, len(sums), entries)
+            for i in range(len(sums)):
+                sums[i] += metric[basis.starts[f] + codes[start + i, f]] * entries[i] * entries[i]
+
+
+@vector_kernel
 def widen_extremes(columns: Columns, found: Array) -> None:
     """`found` (3, columns) has each column's minimum, maximum and count of missing values so far."""
     cells = np.empty(TILE_ROWS)

@@ -7,6 +7,7 @@ import numpy as np
 
 from lrpipe.arrays import Array
 from lrpipe.errors import InputError
+from lrpipe.kernels import tiles
 from lrpipe.kernels.panels import Expansion
 from lrpipe.linalg.block import Block, Layout, UnexpectedRows
 from lrpipe.linalg.labels import Labels
@@ -97,6 +98,18 @@ class Basis:
         """For rows in `layout`, which may lack the weight that this basis was made with."""
         roles = layout.target, layout.cluster
         return Expansion(self.shift, self.imputed, self.indicators, layout.multiplier_array, self.starts, *roles)
+
+    def sum_of_rows(self, block: Block, factors: Array) -> Array:
+        """(size,): Σ factor × row."""
+        sums = np.zeros(self.size)
+        tiles.add_rows(block.columns, self.admit(block).codes, self.expansion(block.layout), factors, sums)
+        return sums
+
+    def squared_norms(self, block: Block, metric: Array) -> Array:
+        """(rows,): Σ metric × entry² over each row's columns."""
+        norms = np.zeros(len(block))
+        tiles.squared_norms(block.columns, self.admit(block).codes, self.expansion(block.layout), metric, norms)
+        return norms
 
     def expand(self, block: Block) -> Array:
         """The rows as a matrix (rows, size). Only for small slices: it builds the one-hot columns."""

@@ -246,6 +246,17 @@ class Block:
         codes = np.concatenate([block.recoded(labels).codes for block in blocks])
         return Block(blocks[0].layout, (np.concatenate([block.values for block in blocks]),), codes, labels)
 
+    @staticmethod
+    def concatenate(blocks: Sequence["Block"]) -> "Block":
+        """As `join`, with their folds, and with their discounts as weights."""
+        folds = [block.folds for block in blocks if block.folds is not None]
+        whole = replace(Block.join(blocks), folds=np.concatenate(folds) if folds else None)
+        if all(block.discount == 1 for block in blocks):
+            return whole
+        weights = np.concatenate([block.weights_or_ones() for block in blocks])
+        layout = whole.layout._replace(weight=whole.layout.width)
+        return replace(whole, layout=layout, panels=(*whole.panels, weights[:, None]))
+
     def place(self, blocks: Iterable["Block"], places: Array) -> None:
         """Fill this block: the nth row of `blocks` goes to `places[n]`."""
         done = 0

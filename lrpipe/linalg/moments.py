@@ -91,6 +91,10 @@ class Moments:
         offset = self.basis.target_shift - about
         return max(0.0, float(self.gram[t, t] + 2 * offset * self.gram[0, t] + offset**2 * self.weight))
 
+    def outline(self) -> "Moments":
+        """All that `moments_like` needs, without the products, so that it is cheap to send to a worker."""
+        return replace(self, gram=np.empty((len(self.gram), 0)), tally=np.empty((0, 3)), root=None)
+
     def scaled(self, discount: float) -> "Moments":
         """The moments with every weight multiplied by `discount`."""
         if discount == 1:
@@ -214,11 +218,35 @@ def _moments_of_all_labels(block: Block, limit: int, weights: Array | None) -> M
     low, high, missing = block.extremes[:, : layout.numeric]
     labels = Labels(block.labels.lists[: layout.factors]) if layout.clustered else block.labels
     basis = Basis(layout, _centres(block, low, high), np.flatnonzero(missing), labels)
-    gram, tally = _zeros(basis, basis.size <= limit)
-    if layout.factors:
+    return Moments(basis, len(block), *_products(block, basis, weights, basis.size <= limit), low, high, log_weights)
+
+
+def moments_like(other: Moments, block: Block, weights: Array) -> Moments:
+    """Of some of the rows of `other`, in its basis and with its extremes. Such moments merge by `summed`."""
+    gram, tally = _products(other.basis.admit(block), other.basis, weights, other.complete)
+    return Moments(other.basis, len(block), gram, tally, other.low, other.high)
+
+
+def summed(many: Sequence[Moments]) -> Moments:
+    """Of moments that share a basis."""
+    first, *others = many
+    roots = [each.root for each in many if each.root is not None]
+    return replace(
+        first,
+        rows=sum(each.rows for each in many),
+        gram=sum((each.gram for each in others), first.gram),
+        tally=sum((each.tally for each in others), first.tally),
+        root=triangle(roots) if roots else None,
+    )
+
+
+def _products(block: Block, basis: Basis, weights: Array, complete: bool) -> tuple[Array, Array]:
+    """The `gram` and the `tally` of rows whose codes point into the basis."""
+    gram, tally = _zeros(basis, complete)
+    if block.layout.factors:
         _add_levels(block, basis, weights, gram, tally)
     gram[: basis.dense, : basis.dense] = _dense_gram(block, basis, weights)
-    return Moments(basis, len(block), gram, tally, low, high, log_weights)
+    return gram, tally
 
 
 def _add_levels(block: Block, basis: Basis, weights: Array, gram: Array, tally: Array) -> None:

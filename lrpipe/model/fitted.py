@@ -10,6 +10,7 @@ import numpy as np
 
 from lrpipe.arrays import Array
 from lrpipe.design.design import Design
+from lrpipe.design.family import Family, Huber
 from lrpipe.errors import InputError
 from lrpipe.linalg.basis import Basis
 from lrpipe.linalg.labels import Labels
@@ -36,6 +37,11 @@ class Predictor(msgspec.Struct, frozen=True):
     mean: list[float]  # of every column of the basis
     spread: list[float]  # likewise, the standard deviation
     margins: list[Margins] = []  # by factor. Without them, as in format version 1, every new label gets `unseen`
+
+    @property
+    def centres(self) -> Array:
+        """(numbers,): the mean of each."""
+        return np.add(self.shift, self.mean[1 : 1 + len(self.shift)])
 
 
 class Inference(msgspec.Struct, frozen=True, kw_only=True):
@@ -82,6 +88,7 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     coefficients: dict[str, float]
     aliased: list[str] = []
     rows: int
+    weight: float | None = None  # of all rows. Format version 1 lacks it
     dropped: dict[str, int] = {}  # rows, by reason
     missing: dict[str, int] = {}  # missing or undefined values, by feature
     solver: str
@@ -91,6 +98,8 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     deviance: float | None = None  # these three are None for least squares
     null_deviance: float | None = None
     dispersion: float | None = None
+    null_predictor: float | None = None  # the best constant, which is added to the offset
+    scale: float | None = None  # Huber's
     separated: list[str] = []  # terms without a finite estimate
     condition: float | None = None
     passes: int = 1  # over the rows, the one for the moments included
@@ -109,6 +118,16 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     @functools.cached_property
     def settings(self) -> Settings:
         return Settings.of(self.options)
+
+    @property
+    def family(self) -> Family:
+        return self.design.family if self.scale is None else Huber(self.scale)
+
+    @property
+    def score(self) -> float:
+        """In training, as its family measures it."""
+        weight = self.weight or self.rows
+        return self.rmse if self.deviance is None else self.family.score(self.deviance / weight)
 
     @property
     def penalty(self) -> Penalty:
@@ -165,6 +184,8 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             "left_out": self.design.left_out,
             "target": self.design.target.name,
             "family": self.design.family_name,
+            "loss": self.design.loss,
+            "quantile": self.design.quantile if self.design.loss == "quantile" else None,
             "event": self.design.event,
             "solver": self.solver,
             "coefficients": self.coefficients,
@@ -173,7 +194,7 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             "baselines": self.baselines,
             "r2": self.r2,
             "rmse": self.rmse,
-            **{name: getattr(self, name) for name in ("deviance", "null_deviance", "dispersion", "separated")},
+            **{name: getattr(self, name) for name in ("deviance", "null_deviance", "dispersion", "scale", "separated")},
             "alpha": self.alpha,
             "epochs": self.descent and self.descent.epochs,
             "converged": self.descent is None or self.descent.converged,

@@ -162,7 +162,7 @@ class Predicting:
             touched = (np.any(basis.expand(piece)[:, terms] != 0, axis=1) for piece in slices([block], basis.size))
             yield "a separated term has no error", np.concatenate([np.empty(0, bool), *touched])
         yield "nothing shows how far a new level lies from the others", np.min(block.codes, axis=1, initial=0) < 0
-        is_gaussian = model.design.family_name == "gaussian"  # an interval for a mean has no noise to hide it in
+        is_gaussian = model.family.is_squared  # an interval for a mean has no noise to hide it in
         unknown = "the error of an imputed value would come on top"
         for j in np.flatnonzero(block.extremes[2, : len(model.design.numeric)]).tolist():
             if (predictor.theta[1 + j] * predictor.spread[1 + j]) ** 2 > NEGLIGIBLE * model.rmse**2 * is_gaussian:
@@ -172,7 +172,7 @@ class Predicting:
                 yield unknown, block.labels.lists[f].str.ends_with(JOINER + ABSENT).to_numpy()[block.codes[:, f]]
 
     def _half_widths(self, block: Block, level: float) -> Array:
-        """For a new observation of weight 1, or in a family for its linear predictor."""
+        """For a new observation of weight 1, or with another family or loss for its linear predictor."""
         from scipy.special import stdtrit
 
         inference = self.model.inference
@@ -184,7 +184,7 @@ class Predicting:
             variances.append(((basis.expand(piece) @ root) ** 2).sum(axis=1))
         freedom = inference.freedom
         noise = 0.0
-        if self.model.design.family_name == "gaussian":
+        if self.model.family.is_squared:
             freedom = inference.df_residual
             noise = self.model.dispersion or (np.nan if inference.residual_sd is None else inference.residual_sd**2)
         widths: Array = stdtrit(freedom, (1 + level) / 2) * np.sqrt(np.concatenate(variances) + noise)

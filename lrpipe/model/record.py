@@ -15,10 +15,18 @@ class Scores(msgspec.Struct, frozen=True, omit_defaults=True):
     log_loss: float | None = None  # these three in the binomial one
     brier: float | None = None
     auc: float | None = None
+    pinball: float | None = None  # these two are means, each under its own loss
+    huber: float | None = None
+    baseline: float | None = None  # the family's or the loss's own score, for the best constant in training
+
+    @property
+    def score(self) -> float:
+        """The model's own."""
+        return next(each for each in (self.deviance, self.pinball, self.huber, self.rmse) if each is not None)
 
 
 class Curve(msgspec.Struct, frozen=True):
-    """Learning curves. A cost is half the mean squared residual, averaged over the folds."""
+    """Learning curves. A cost is half the mean deviance, averaged over the folds."""
 
     sizes: list[int]
     train_cost: list[float]
@@ -29,9 +37,14 @@ class Curve(msgspec.Struct, frozen=True):
     rows: int  # training rows when it was drawn
 
 
-class CrossValidation(msgspec.Struct, frozen=True):
-    rmse: float
+class CrossValidation(msgspec.Struct, frozen=True, omit_defaults=True):
+    rmse: float | None  # of least squares
     spread: float | None  # standard deviation over the folds; None if only one was fitted
+    other_score: float | None = msgspec.field(default=None, name="score")  # of another family or loss, its own
+
+    @property
+    def score(self) -> float:
+        return self.other_score or self.rmse or 0.0
 
 
 class Move(msgspec.Struct, frozen=True):
@@ -44,8 +57,8 @@ class DropPoint(msgspec.Struct, frozen=True):
     name: str
     rows: int
     content: str
-    rmse: float | None  # of this version, on the drop's rows in the evaluation sample
-    arrival_rmse: float | None  # of the model that was live when it came
+    score: float | None = msgspec.field(name="rmse")  # of this version, on the drop's rows in the evaluation sample
+    arrival_score: float | None = msgspec.field(name="arrival_rmse")  # of the model that was live when it came
     shift: float | None  # the largest distance of a column's mean from the overall one, in standard deviations
 
 
@@ -61,7 +74,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     previous: int | None  # the version that was live, which `moved` and `gate` compare with
     options: dict[str, tuple[Any, Any]]  # those that differ from the previous version's: before, and now
     moved: list[Move]
-    gate: tuple[float, float] | None  # RMSE of the live and of this model on their common held-out rows
+    gate: tuple[float, float] | None  # the scores of the live and of this model on their common held-out rows
     held: bool
     shrunk: int | None = None  # the live model's rows, if this one is held for having far fewer
     accepted: list[str] | None = None  # the contents of all drops then, those outside the window too

@@ -6,9 +6,9 @@ A column may have its proper type in the database, or be the text that a file he
 from lrpipe.design.batch import MISSING, label_of
 from lrpipe.design.design import ABSENT, JOINER, Variable
 from lrpipe.design.expression import COMPARISONS, LONG, WHOLE_OPS, Expr
-from lrpipe.design.family import LARGEST_PREDICTOR
 from lrpipe.design.notation import FALSE_WORDS, MARKERS, TRUE_WORDS, fixed_offset
 from lrpipe.design.scope import type_of
+from lrpipe.kernels.likelihood import LARGEST_PREDICTOR
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.unseen import covered
 

@@ -10,30 +10,30 @@ from scipy.linalg import solve_triangular
 from lrpipe.design.design import JOINER, Design, FactorTerm, Variable
 from lrpipe.design.expression import Expr
 from lrpipe.design.terms import INTERCEPT
-from lrpipe.errors import InputError
 from lrpipe.kernels import rls
 from lrpipe.model.fitted import Fitted, Predictor
 from lrpipe.online.learner import Key, Learner
-from lrpipe.options.conflicts import needing_newton
 
 TRUST_ROWS = 200  # a trained model counts as this many rows against what the stream shows
 
 
 def learner_from(model: Fitted, half_life: float | None) -> Learner:
     """Starts with the coefficients of `model`. Only a slope for a level that it never saw starts at 0."""
-    if option := needing_newton(model.settings):
-        raise InputError(f"Online learning is by least squares, so it cannot go on from a model with {option}.")
     learner = Learner(model.settings.changed(target=model.design.target.name, half_life=half_life))
     learner.design = msgspec.structs.replace(model.design.for_prediction(), where=model.design.where, missing="impute")
     learner.notation = model.design.notation
     core = learner.core
     trained = model.predictor
     basis = model.linear.basis
+    family = model.family
+    mean = trained.centres[basis.layout.target]
+    information = float(family.terms(np.array([mean]), np.array([family.predictor(mean)])).information[0])
+    trust = TRUST_ROWS * information if family.link == "identity" else TRUST_ROWS * max(information, 0.25)
 
     def believe(column: int, effect: float, variance: float) -> None:
         core["right"][column] = effect
         core["first_square"][column] = variance
-        core["pivot"][column] = TRUST_ROWS * variance
+        core["pivot"][column] = trust * variance
 
     def add(key: Key, value: float, effect: float, variance: float) -> Any:
         slot = learner.slot(key, True)
@@ -43,7 +43,7 @@ def learner_from(model: Fitted, half_life: float | None) -> Learner:
             believe(int(term["column"]), effect, variance)
         else:
             term["effect"] = effect
-            term["information"] = 10 + TRUST_ROWS * variance
+            term["information"] = 10 + trust * variance
         return term
 
     constant = trained.theta[0] + basis.target_shift
@@ -63,8 +63,9 @@ def learner_from(model: Fitted, half_life: float | None) -> Learner:
             add((factor.name, label), 1.0, trained.theta[column] - common, trained.spread[column] ** 2)
     believe(0, constant, 1.0)
     core["rows"] = TRUST_ROWS
-    core["noise"] = core["mse"] = model.rmse**2
-    core["target_mean"] = basis.target_shift
+    core["noise"] = family.root_deviance(model.score) ** 2
+    core["mse"] = model.rmse**2
+    core["target_mean"] = mean
     return learner
 
 
@@ -77,7 +78,13 @@ def _plain_design(learner: Learner, keys: list[Key]) -> Design:
         Variable(target, Expr("number", value=target)),
         tuple(Variable(name, Expr("number", value=name), i) for i, name in enumerate(numbers)),
         tuple(FactorTerm((variable,), i) for i, variable in enumerate(variables, len(numbers))),
+        family_name=learner.settings.columns.family,
     )
+
+
+def _null_predictor(design: Design, mean: float) -> float | None:
+    low, high = design.family.bounds
+    return design.family.predictor(mean) if low < mean < high else None
 
 
 def model_of(learner: Learner) -> Fitted:
@@ -108,18 +115,22 @@ def model_of(learner: Learner) -> Fitted:
     for factor, levels in zip(design.factors, labels):
         others |= {f"{factor.name}[{label.replace(JOINER, ':')}]": effects[factor.name, label] for label in levels}
     target_mean = float(core["target_mean"])
-    theta = [float(constant) - target_mean, *slopes.values(), -1.0, *others.values()]
+    target_shift = target_mean if design.is_least_squares else 0.0
+    theta = [float(constant) - target_shift, *slopes.values(), -1.0, *others.values()]
     low, high = ([float(by_key[name, None][end]) for name in slopes] + [0.0] for end in ("low", "high"))
     blank = [0.0] * len(theta)
+    means = blank.copy()
+    means[1 + len(slopes)] = target_mean - target_shift
     return Fitted(
         coefficients={INTERCEPT: float(constant - np.dot(shifts, list(slopes.values()))), **slopes, **others},
         rows=learner.rows,
         solver="online",
         rmse=math.sqrt(core["mse"]),
+        null_predictor=None if design.offset or design.is_least_squares else _null_predictor(design, target_mean),
         options=learner.settings.options(),
         design=design,
         columns=[i for i in range(len(theta)) if i != 1 + len(slopes)],
         predictor=Predictor(
-            [*shifts, target_mean], list(if_missing), labels, theta, [0.0] * len(labels), low, high, blank, blank
+            [*shifts, target_shift], list(if_missing), labels, theta, [0.0] * len(labels), low, high, means, blank
         ),
     )

@@ -11,6 +11,7 @@ from lrpipe.compute import storage
 from lrpipe.compute.permissions import mode_for
 from lrpipe.design.batch import Kind
 from lrpipe.design.design import Design
+from lrpipe.design.family import family_of
 from lrpipe.design.notation import Notation
 from lrpipe.errors import InputError
 from lrpipe.kernels import rls
@@ -37,7 +38,12 @@ class Stored(msgspec.Struct, frozen=True, kw_only=True):
 
 class Learner:
     def __init__(self, settings: Settings) -> None:
+        columns = settings.columns
+        if columns.loss != "squared" or columns.family in ("gamma", "tweedie"):
+            option = f"--family {columns.family}" if columns.loss == "squared" else f"--loss {columns.loss}"
+            raise InputError(f"Online learning does not go with {option}. Keep such a model current with `lrpipe run`.")
         self.settings = settings
+        self.family = family_of(columns.family, columns.power)
         self.kinds: dict[str, Kind | None] = {}  # of the stream's columns; None for one that is left out
         self.design: Design | None = None  # if a trained model's expressions make the features
         self.notation = Notation()
@@ -46,6 +52,7 @@ class Learner:
         self.core_cells = np.zeros(rls.CORE.itemsize // 8)
         self.term_cells = np.zeros(16 * rls.TERM.itemsize // 8)
         self.core["half_life"] = settings.retraining.half_life or 0.0
+        self.core["kind"] = self.family.kind
         self.core["size"] = self.core["fill"][0] = self.core["first_square"][0] = 1  # the constant's column
 
     @property
@@ -110,7 +117,7 @@ class Learner:
         if (len(stored.core), len(stored.terms), len(stored.keys)) == (core.nbytes, terms.nbytes, len(terms)):
             learner.core_cells[:] = np.frombuffer(stored.core, "<f8")
             terms.view(float)[:] = np.frombuffer(stored.terms, "<f8")
-            if not core["target_mean"]:  # format version 1 has only the constant's fading mean
+            if not core["target_mean"] and not core["kind"]:  # format version 1 has only the constant's fading mean
                 core["target_mean"] = core["right"][0]
             columns = np.concatenate([core["indicator"], terms["column"]])
             if core["size"] <= rls.CAPACITY and ((columns >= 0) & (columns < core["size"])).all():

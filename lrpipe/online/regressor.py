@@ -19,7 +19,7 @@ from lrpipe.errors import InputError, quoted
 from lrpipe.kernels.rls import predict_and_learn
 from lrpipe.model.fitted import Fitted
 from lrpipe.online.convert import learner_from, model_of
-from lrpipe.online.entries import encode_example
+from lrpipe.online.entries import NO_OFFSETS, encode_example
 from lrpipe.online.learner import Learner
 from lrpipe.options.parsing import make_settings
 
@@ -41,11 +41,17 @@ class OnlineRegressor:
     A name may first appear at any time. An absent, None or NaN value is missing.
 
     `half_life` is the number of examples after which one counts half; by default 1,500, or 100 per term.
-    `start` is a trained model to go on from.
+    `start` is a trained model to go on from. Otherwise `family` may be "binomial" or "poisson".
     """
 
-    def __init__(self, half_life: float | None = None, start: HasFitted | None = None) -> None:
-        settings = make_settings({"half_life": half_life})
+    def __init__(
+        self, half_life: float | None = None, start: HasFitted | None = None, family: str | None = None
+    ) -> None:
+        settings = make_settings({"half_life": half_life, "family": family})
+        if start and family and family != start.fitted.design.family_name:
+            raise InputError(
+                f"The model to start from has --family {start.fitted.design.family_name}. Leave the option out."
+            )
         self._use(learner_from(start.fitted, settings.retraining.half_life) if start else Learner(settings))
         self._learner.sources = list(getattr(start, "sources", ()))
 
@@ -54,22 +60,29 @@ class OnlineRegressor:
         design = learner.design
         self._encoded = design is not None and not (
             design.where is None
+            and design.offset is None
             and all(v.expr.column == v.name for v in design.variables)
             and all(len(f.variables) == 1 for f in design.factors)
         )
         self._categories = {name for name, label in learner.slots if label is not None}
+        self._least, self._most = (max(-limits.MAGNITUDE, min(end, limits.MAGNITUDE)) for end in learner.family.bounds)
         self._count = -1  # of the names in the last example, if those were all numbers
 
     def predict_one(self, x: Mapping[Any, Any]) -> float:
         return self._step(x, math.nan)
 
-    def learn_one(self, x: Mapping[Any, Any], y: float) -> None:
-        if not abs(y) <= limits.MAGNITUDE:
+    def learn_one(self, x: Mapping[Any, Any], y: Any) -> None:
+        # A trained model's expression may turn a label or any number into its target.
+        if (isinstance(y, str) or math.isfinite(y)) if self._encoded else self._least <= y <= self._most:
+            self._step(x, y)
+        elif abs(y) <= limits.MAGNITUDE:
+            raise InputError(f"The target {y} is not {self._learner.family.support}.")
+        else:
             raise InputError(f"The target {y} is not a finite number. Use predict_one for a row without one.")
-        self._step(x, y)
 
     def _step(self, x: Mapping[Any, Any], y: float) -> float:
         learner = self._learner
+        offsets = NO_OFFSETS
         try:  # the usual case: the same numeric features as last time
             if len(x) != self._count or not math.hypot(*(numbers := self._pick(x))) <= limits.MAGNITUDE:
                 raise KeyError
@@ -77,9 +90,9 @@ class OnlineRegressor:
             values = self._values
             slots = self._slots
         except (KeyError, TypeError):
-            values, slots = encode_example(learner, x, y) if self._encoded else self._encode(x, y)
+            values, slots, offsets = encode_example(learner, x, y) if self._encoded else (*self._encode(x, y), offsets)
         kernel = predict_and_learn.compiled or predict_and_learn
-        return float(kernel(values, slots, learner.core_cells, learner.term_cells))
+        return float(kernel(values, slots, offsets, learner.core_cells, learner.term_cells))
 
     def _encode(self, x: Mapping[Any, Any], y: float) -> tuple[Array, Array]:
         learner = self._learner

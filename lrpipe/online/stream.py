@@ -87,8 +87,8 @@ class Stream:
             yield from self._answers(Slab(slab.data[cut:], slab.lines_before + slab.data.count(b"\n", 0, cut), False))
             return
         if batch.rows:
-            values, slots = entries_of(self._learner, batch)
-            predict_and_learn(values, slots, self._learner.core_cells, self._learner.term_cells)
+            values, slots, offsets = entries_of(self._learner, batch)
+            predict_and_learn(values, slots, offsets, self._learner.core_cells, self._learner.term_cells)
             values[list(batch.bad), -1] = np.nan
             for _, bad in sorted(batch.bad.items()):
                 self._report(f"{bad.message}.")

@@ -1,7 +1,5 @@
 """What each solver supports, and so which options would have no effect."""
 
-import re
-
 from lrpipe.errors import InputError
 from lrpipe.options.groups import Settings, flag
 
@@ -30,11 +28,10 @@ def refuse_conflicts(settings: Settings) -> None:
         raise InputError(f"{flag(name)} needs a penalty. Add --alpha.")
     if "power" in given and settings.columns.family != "tweedie":
         raise InputError("--power needs --family tweedie.")
-    option = needing_newton(settings)
-    if option and settings.solving.solver not in ("auto", "exact"):
-        raise InputError(f"{option} does not go with --solver {settings.solving.solver}. Leave the solver out.")
-    if option and settings.penalty.alpha == "auto":
-        raise InputError(f"{option} does not go with --alpha auto. Give a number.")
+    if "quantile" in given and settings.columns.loss != "quantile":
+        raise InputError("--quantile needs --loss quantile.")
+    if settings.columns.loss != "squared" and (option := _beyond_losses(settings)):
+        raise InputError(f"--loss {settings.columns.loss} does not go with {option}.")
     for name in given:
         takers = [solver for solver, names in SUPPORTED.items() if name in names]
         if takers and settings.solving.solver not in takers:
@@ -55,14 +52,15 @@ _EXCLUSIVE = {
 }
 
 
-def needing_newton(settings: Settings) -> str | None:
-    """An option that takes the fit beyond least squares, if there is one."""
-    columns = settings.columns
-    if columns.family != "gaussian":
-        return f"--family {columns.family}"
-    if columns.offset:
-        return "--offset"
-    return "offset()" if re.search(r"(?<![\w.`])offset\s*\(", columns.formula or "") else None
+def _beyond_losses(settings: Settings) -> str | None:
+    """An option that the Huber and quantile losses cannot honour, with the remedy."""
+    if settings.columns.family != "gaussian":
+        return f"--family {settings.columns.family}, which has its own. Leave one of them out"
+    if settings.solving.solver not in ("auto", "exact"):
+        return f"--solver {settings.solving.solver}. Leave the solver out"
+    if settings.penalty.alpha == "auto":
+        return "--alpha auto. Give a number"
+    return "--l1-ratio: its only penalty is ridge" if settings.penalty.l1_ratio else None
 
 
 def needing_complete_moments(settings: Settings) -> str | None:
@@ -71,6 +69,6 @@ def needing_complete_moments(settings: Settings) -> str | None:
         return "--solver exact"
     if settings.penalty.alpha == "auto":
         return "--alpha auto"
-    return needing_newton(settings) or next(
-        (_as_given(name) for name in _FROM_MOMENTS if name in settings.options()), None
-    )
+    if settings.columns.loss != "squared":
+        return f"--loss {settings.columns.loss}"
+    return next((_as_given(name) for name in _FROM_MOMENTS if name in settings.options()), None)

@@ -9,6 +9,7 @@ from msgspec import Meta
 Names = tuple[str, ...]
 SolverName = Literal["auto", "exact", "batch", "sgd", "minibatch", "cg"]
 FamilyName = Literal["gaussian", "binomial", "poisson", "gamma", "tweedie"]
+LossName = Literal["squared", "huber", "quantile"]
 Count = Annotated[int, Meta(ge=1)]
 Positive = Annotated[float, Meta(gt=0, le=1e300)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e300)]
@@ -44,6 +45,8 @@ class Columns(msgspec.Struct, frozen=True, kw_only=True):
     formula: Annotated[str | None, _help("'Y ~ ...'", "The model in R syntax, in place of --target.")] = None
     family: Annotated[FamilyName, _help("", "binomial is logistic. The last three have a log link.")] = "gaussian"
     power: Annotated[float, Meta(gt=1, lt=2), _help("P", "Of Tweedie's variance.")] = 1.5
+    loss: Annotated[LossName, _help("", "huber and quantile resist outliers in the target.")] = "squared"
+    quantile: Annotated[float, Meta(gt=0, lt=1), _help("Q", "The share of rows below the fit.")] = 0.5
     offset: Annotated[str | None, _help("EXPR", "Added to the linear predictor, such as log(exposure).")] = None
     derive: Annotated[Names, _help("'NAME = EXPR'", "A new column. May be repeated.")] = ()
     where: Annotated[str | None, _help("EXPR", "Learn only from rows where this holds.")] = None
@@ -104,7 +107,7 @@ class Retraining(msgspec.Struct, frozen=True, kw_only=True):
     max_rows: Annotated[Count | Literal["auto"] | None, _help("N|auto", "Train on a random N rows.")] = None
     window: Annotated[Count | None, _help("N", "Learn from the newest N drops.")] = None
     half_life: Annotated[Positive | None, _help("N", "Halve a drop's weight every N drops.")] = None
-    gate: Annotated[NonNegative, _help("F", "Hold a model whose RMSE is this share worse.")] = 0.25
+    gate: Annotated[NonNegative, _help("F", "Hold a model that scores this share worse.")] = 0.25
 
 
 class Resources(msgspec.Struct, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ import numpy as np
 from lrpipe.design.design import needs_of
 from lrpipe.errors import counted, listed
 from lrpipe.model.fitted import Fitted
-from lrpipe.model.record import Curve, Record
+from lrpipe.model.record import Curve, Record, Scores
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,10 @@ def number(value: float | None, digits: int = 4) -> str:
     if value is None or math.isnan(value):
         return "–"
     return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:,.{digits}g}"
+
+
+def capitalised(name: str) -> str:
+    return name[0].upper() + name[1:]
 
 
 def coefficient_rows(model: Fitted, most: int | None = None, level: float = 0.95) -> list[Row]:
@@ -74,6 +78,9 @@ def headline(model: Fitted) -> str:
     if design.family_name != "gaussian":
         power = f" of power {design.power:g}" if design.family_name == "tweedie" else ""
         how = f"{design.family_name} family{power}, {design.family.link} link"
+        how += "" if model.solver == "exact" else f", {model.solver} solver"
+    if design.loss != "squared":
+        how = "Huber loss" if design.loss == "huber" else f"quantile {design.quantile:g}"
     if model.alpha:
         ratio = model.settings.penalty.l1_ratio
         penalty = "ridge" if ratio == 0 else "lasso" if ratio == 1 else "elastic net"
@@ -97,10 +104,16 @@ def _deviances(model: Fitted) -> Iterator[str]:
     yield f"Dispersion {dispersion}{criteria}, RMSE {number(model.rmse)}"
 
 
+def _losses(model: Fitted) -> Iterator[str]:
+    scale = "" if model.scale is None else f", scale {number(model.scale)}"
+    yield f"Mean {model.family.score_name} {number(model.score, 6)}{scale}, RMSE {number(model.rmse)}"
+
+
 def fit_statistics(model: Fitted) -> Iterator[str]:
     inference = model.inference
     is_least_squares = model.design.is_least_squares
-    yield from _least_squares(model) if is_least_squares else _deviances(model)
+    is_loss = model.design.loss != "squared"
+    yield from _least_squares(model) if is_least_squares else _losses(model) if is_loss else _deviances(model)
     if inference and inference.kind == "robust":
         yield f"Standard errors are robust ({'HC1' if is_least_squares else 'HC0'})"
     elif inference and model.design.cluster:
@@ -161,27 +174,25 @@ def data_notes(model: Fitted, whole: bool = False) -> Iterator[str]:
         yield f"Aliased, since earlier terms determine them: {listed(model.aliased, 6)}"
 
 
-def score_name(model: Fitted) -> str:
-    return "RMSE" if model.design.family_name == "gaussian" else "Mean deviance"
-
-
 def score_rises(model: Fitted) -> dict[str, float]:
-    """How much that would rise without each feature."""
-    if model.design.family_name != "gaussian":
-        return model.importance
-    return {name: math.sqrt(model.rmse**2 + loss) - model.rmse for name, loss in model.importance.items()}
+    """How much the model's own score would rise without each feature."""
+    family = model.family
+    deviance = family.root_deviance(model.score) ** 2
+    if not family.is_squared:
+        return {name: family.score(loss) for name, loss in model.importance.items()}
+    return {name: math.sqrt(deviance + loss) - model.score for name, loss in model.importance.items()}
 
 
 def importance(model: Fitted) -> Iterator[str]:
     if len(model.importance) > 1:
         rises = (f"{name} +{number(rise, 3)}" for name, rise in score_rises(model).items())
-        yield f"{score_name(model)} without each feature: {listed(rises, 3)}"
+        yield f"{capitalised(model.family.score_name)} without each feature: {listed(rises, 3)}"
 
 
 def convergence(model: Fitted) -> str:
     descent = model.descent
-    if not model.design.is_least_squares:
-        return f"Newton's method converged, in {model.passes} passes over the rows."
+    if descent is None and not model.design.is_least_squares:
+        return f"It reached the optimum, in {model.passes} pass{'es' * (model.passes > 1)} over the rows."
     if descent is None:
         return "It was solved directly, so there was nothing to converge."
     excess = descent.excess_cost
@@ -190,7 +201,8 @@ def convergence(model: Fitted) -> str:
         return "The lasso did not settle: some features are nearly collinear. Lower --l1-ratio."
     work = counted(descent.epochs, "epoch")
     if descent.finishing_steps:
-        work += f" and {counted(descent.finishing_steps, 'step')} of conjugate gradient"
+        method = "conjugate gradient" if model.design.is_least_squares else "Newton's method"
+        work += f" and {counted(descent.finishing_steps, 'step')} of {method}"
     if descent.converged:
         return f"Training converged in {work}{distance if excess and excess > 1e-12 else ''}."
     solving = model.settings.solving
@@ -202,14 +214,29 @@ def convergence(model: Fitted) -> str:
     return f"Training stopped after {work} and {finding}. {remedy}"
 
 
+def own_scores(model: Fitted, scores: Scores) -> str:
+    """Of another family or loss than that of least squares."""
+    gain = 1 - scores.score / scores.baseline if scores.baseline else 0.0
+    verdict = f"{abs(gain):.0%} {'better' if gain >= 0 else 'worse'} than a constant's ({number(scores.baseline)})"
+    others = {"log loss": scores.log_loss, "Brier": scores.brier, "AUC": scores.auc}
+    if scores.log_loss is None:
+        others = {"MAE": scores.mae, "RMSE": scores.rmse}
+    further = ", ".join(f"{name} {number(value)}" for name, value in others.items())
+    return f"{model.family.score_name} {number(scores.score)}, {verdict}; {further}"
+
+
 def quality(model: Fitted, record: Record | None) -> str:
     scale = f", on the scale of {model.design.target.name}" if model.design.transformed else ""
-    if model.deviance is not None and model.null_deviance:
-        explained = 1 - model.deviance / model.null_deviance
-        return f"No rows were held out. In training, it explains {explained:.1%} of the deviance."
     if record is None or record.test is None:
+        if model.deviance is not None and model.null_deviance:
+            explained = 1 - model.deviance / model.null_deviance
+            return f"No rows were held out. In training, it explains {explained:.1%} of the deviance."
+        if not model.family.is_squared:
+            return f"No rows were held out. In training, the {model.family.score_name} is {number(model.score)}{scale}."
         return f"No rows were held out. In training, RMSE is {number(model.rmse)} and R² {number(model.r2)}{scale}."
     test = record.test
+    if not model.family.is_squared:
+        return f"On {counted(test.rows, 'held-out row')}: {own_scores(model, test)}{scale}."
     gain = 1 - test.rmse / test.baseline_rmse if test.baseline_rmse else 0.0
     side = "better" if gain >= 0 else "worse"
     verdict = f"{abs(gain):.0%} {side} than predicting the mean ({number(test.baseline_rmse)})"
@@ -217,10 +244,10 @@ def quality(model: Fitted, record: Record | None) -> str:
     return f"On {counted(test.rows, 'held-out row')}: {scores}{scale}."
 
 
-def cross_validation(record: Record) -> Iterator[str]:
+def cross_validation(model: Fitted, record: Record) -> Iterator[str]:
     if found := record.cross_validation:
         spread = "on one fold" if found.spread is None else f"± {number(found.spread, 2)} over the folds"
-        yield f"Cross-validated RMSE is {number(found.rmse)} {spread}."
+        yield f"Cross-validated {model.family.score_name} is {number(found.score)} {spread}."
 
 
 def more_data(curve: Curve | None) -> str:
@@ -238,7 +265,7 @@ def option(value: object) -> str:
     return "none" if value is None else str(value)
 
 
-def changes(record: Record) -> Iterator[str]:
+def changes(model: Fitted, record: Record) -> Iterator[str]:
     if record.previous is None:
         first = "is the first, and " if record.version == 1 else ""
         yield f"It {first}has learned from {counted(len(record.drops), 'drop')}."
@@ -254,4 +281,5 @@ def changes(record: Record) -> Iterator[str]:
         yield f"Held: it has learned from far fewer rows than the live model's {record.shrunk:,}."
     elif record.held and record.gate:
         live, new = map(number, record.gate)
-        yield f"Held: on the drops that both have learned its RMSE is {new}, against the live model's {live}."
+        score = model.family.score_name
+        yield f"Held: on the drops that both have learned its {score} is {new}, against the live model's {live}."

@@ -23,6 +23,7 @@ from lrpipe.errors import printable
 from lrpipe.linalg.block import Block
 from lrpipe.model.fitted import Descent, Fitted, PenaltyPath
 from lrpipe.model.record import Curve, DropPoint, Record
+from lrpipe.report.facts import capitalised
 
 BLUE = "#2563a8"
 ORANGE = "#d9731a"
@@ -182,10 +183,32 @@ def _across(drops: list[DropPoint], series: dict[str, list[float | None]], label
         axes.legend(loc="lower right")
 
 
+def _calibration(actual: Array, predicted: Array, weights: Array, name: str, axes: Axes) -> None:
+    """Single outcomes, such as 0 and 1, say little about a prediction of their mean."""
+    groups = np.array_split(np.argsort(predicted, kind="stable"), int(np.clip(len(actual) // 50, 1, 20)))
+    x, y = ([np.average(values[rows], weights=weights[rows]) for rows in groups] for values in (predicted, actual))
+    halves = [
+        1.96 * np.linalg.norm(weights[rows] * (actual - predicted)[rows]) / weights[rows].sum() for rows in groups
+    ]
+    axes.plot([0, max(x)], [0, max(x)], color=ORANGE, linewidth=1)
+    axes.errorbar(x, y, yerr=halves, fmt="o", markersize=4)
+    axes.set(xlabel="Mean prediction", ylabel=f"Mean {name}")
+
+
+def _residual_pictures(name: str, rows: str, actual: Array, predicted: Array) -> Iterator[Picture]:
+    plot = partial(_density, actual, predicted, (f"Actual {name}", "Predicted"), True)
+    yield _draw("predicted", "Predicted against actual", f"{rows}; darker is denser. On the line, they agree.", plot)
+    plot = partial(_density, predicted, actual - predicted, (f"Predicted {name}", "Actual − predicted"), False)
+    yield _draw("residuals", "Residuals", "A bend suggests a missing term; a funnel, robust errors or a log.", plot)
+
+
 def _pictures(model: Fitted, record: Record | None, sample: Block) -> Iterator[Picture]:
     rows = f"{len(sample):,} {'held-out' if record and record.test else 'training'} rows"
+    score = model.family.score_name
     if record and record.curve:
-        caption = "Half the mean squared error as rows are added. The band is the spread over the folds."
+        halved = "mean squared error" if model.family.is_squared else score
+        cost = f"Half the {halved}" if model.design.loss == "squared" else f"The {score}"
+        caption = f"{cost} as rows are added. The band is the spread over the folds."
         yield _draw("curves", "Learning curves", caption, partial(_curves, record.curve))
     if model.descent and model.descent.monitor_at:
         by_row = model.solver in ("sgd", "minibatch")
@@ -204,11 +227,14 @@ def _pictures(model: Fitted, record: Record | None, sample: Block) -> Iterator[P
         predicted = model.design.family.mean(model.linear.predict(sample))
         residuals = actual - predicted
         name = _short(model.design.target.name)
-        plot = partial(_density, actual, predicted, (f"Actual {name}", "Predicted"), True)
-        caption = f"{rows}; darker is denser. On the line, they agree."
-        yield _draw("predicted", "Predicted against actual", caption, plot)
-        plot = partial(_density, predicted, residuals, (f"Predicted {name}", "Actual − predicted"), False)
-        yield _draw("residuals", "Residuals", "A bend suggests a missing term; a funnel, robust errors or a log.", plot)
+        if model.family.link == "identity":
+            yield from _residual_pictures(name, rows, actual, predicted)
+        else:
+            plot = partial(_calibration, actual, predicted, sample.weights_or_ones(), name)
+            caption = (
+                f"{rows}, grouped by their prediction, with 95% intervals. Points off the line suggest a missing term."
+            )
+            yield _draw("predicted", "Predicted against actual", caption, plot)
         if plain := [f for f, factor in enumerate(model.design.factors) if factor.multiplier is None]:
             f = max(plain, key=lambda f: model.importance.get(model.design.factors[f].name, 0))
             bars = partial(_by_category, sample.codes[:, f], sample.labels.lists[f], residuals)
@@ -218,9 +244,12 @@ def _pictures(model: Fitted, record: Record | None, sample: Block) -> Iterator[P
         caption = "How the leading terms shrink as the penalty grows. The dotted line is this model."
         yield _draw("path", "Penalty path", caption, partial(_path, model.path, model.alpha))
     if record and len(drops := record.drops) > 1:
-        errors = {"This version": [d.rmse for d in drops], "The model live on arrival": [d.arrival_rmse for d in drops]}
+        errors = {
+            "This version": [d.score for d in drops],
+            "The model live on arrival": [d.arrival_score for d in drops],
+        }
         caption = "The error on arrival, where there is one, shows how the model does on the future."
-        yield _draw("drop-errors", "Error across drops", caption, partial(_across, drops, errors, "RMSE"))
+        yield _draw("drop-errors", "Error across drops", caption, partial(_across, drops, errors, capitalised(score)))
         caption = "How far each drop's most unusual numeric column lies from its overall mean."
         shifts = partial(_across, drops, {"Shift": [d.shift for d in drops]}, "Standard deviations")
         yield _draw("drift", "Drift across drops", caption, shifts)

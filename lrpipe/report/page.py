@@ -47,12 +47,14 @@ def model_table(model: Fitted) -> str:
 def render_report(model: Fitted, record: Record | None, sample: Block) -> str:
     from lrpipe.report.figures import pictures
 
-    answers = {"How good is it?": [facts.quality(model, record), *(facts.cross_validation(record) if record else ())]}
+    answers = {
+        "How good is it?": [facts.quality(model, record), *(facts.cross_validation(model, record) if record else ())]
+    }
     if record:
         answers["Would more data help?"] = [facts.more_data(record.curve)]
     answers["Did training converge?"] = [facts.convergence(model)]
     if record:
-        answers["What changed?"] = list(facts.changes(record))
+        answers["What changed?"] = list(facts.changes(model, record))
     template = _templates().get_template("report.html")
     return template.render(
         _model_values(model, TABLE_TERMS),
@@ -62,6 +64,6 @@ def render_report(model: Fitted, record: Record | None, sample: Block) -> str:
         checks=model.checks[:LISTED],
         pictures=pictures(model, record, sample),
         importance=dict(list(facts.score_rises(model).items())[:LISTED]),
-        score=facts.score_name(model),
+        score=facts.capitalised(model.family.score_name),
         settings={flag(name): value for name, value in model.settings.options().items()},
     )

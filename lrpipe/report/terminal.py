@@ -95,10 +95,11 @@ def outcome_summary(outcome: "Outcome") -> str:
     ending = [*(_waiting(outcome) or [step]), f"Report: {printable(storage.shown(outcome.report))}"]
     if outcome.status == "unchanged":
         return "\n".join([*_wrapped([f"Nothing new to learn. Version {outcome.live} is live.", *outside]), *ending])
+    state = "held" if record.held else "live"
     opening = [
-        f"Version {record.version} is {'held' if record.held else 'live'}. {' '.join(facts.changes(record))}",
+        " ".join([f"Version {record.version} is {state}.", *facts.changes(outcome.model, record)]),
         *outside,
-        " ".join([facts.quality(outcome.model, record), *facts.cross_validation(record)]),
+        " ".join([facts.quality(outcome.model, record), *facts.cross_validation(outcome.model, record)]),
         facts.more_data(record.curve),
         "",
     ]
@@ -114,8 +115,8 @@ def status_summary(status: dict[str, Any], most: int = 15) -> str:
     ]
     data = ", ".join(map(storage.shown, status["data"]))
     lines = [printable(f"{storage.shown(status['workspace'])} learns from {data}"), ""]
-    cells = [[d["name"], d["state"], f"{d['rows'] or 0:,}", facts.number(d["arrival_rmse"])] for d in shown]
-    lines += table([["Drop", "State", "Rows", "RMSE on arrival"], *cells], 2)
+    cells = [[d["name"], d["state"], f"{d['rows'] or 0:,}", facts.number(d["arrival_score"])] for d in shown]
+    lines += table([["Drop", "State", "Rows", f"{facts.capitalised(status['score_name'])} on arrival"], *cells], 2)
     if hidden := len(drops) - len(shown):
         lines.append(f"… and {counted(hidden, 'other drop')}; --json lists all")
     for drop in (drop for drop in shown if drop["reason"]):
@@ -125,10 +126,13 @@ def status_summary(status: dict[str, Any], most: int = 15) -> str:
     if names := [drop["name"] for drop in drops if drop["live"] and drop["state"] == "forgotten"]:
         lines += _wrapped([f"The live version has learned from {listed(names)}, which you have had forgotten."])
     recent = [v for i, v in enumerate(versions) if v["state"] == "live" or i >= len(versions) - most]
-    cells = [
-        [str(v["version"]), v["state"], v["created"], f"{v['rows']:,}", facts.number(v["test_rmse"])] for v in recent
-    ]
-    lines += ["", *table([["Version", "State", "Created", "Rows", "Held-out RMSE"], *cells], 3)]
+    cells = []
+    for v in recent:
+        kind = "" if v["score_name"] == status["score_name"] else f" ({v['score_name']})"
+        cells.append(
+            [str(v["version"]), v["state"], v["created"], f"{v['rows']:,}", facts.number(v["test_score"]) + kind]
+        )
+    lines += ["", *table([["Version", "State", "Created", "Rows", f"Held-out {status['score_name']}"], *cells], 3)]
     if status["held_version"]:
         lines.append(_how_to_release(status["workspace"], status["held_version"], status["live_version"]))
     if status["report"]:

@@ -26,8 +26,10 @@ def status(workspace: Workspace) -> dict[str, Any]:
     shown = learned | {seen.content for seen in manifest.files.values()}
     # A replaced drop whose file has gone is kept only for a rollback.
     drops = [d for d in manifest.drops if d.state not in SUPERSEDED or d.kept or d.content in shown]
+    score_name = manifest.design.family.score_name if manifest.design else "RMSE"
     return {
         "workspace": workspace.url,
+        "score_name": score_name,
         "data": manifest.data,
         "settings": manifest.options,
         "live_version": manifest.live,
@@ -39,7 +41,8 @@ def status(workspace: Workspace) -> dict[str, Any]:
                 "state": drop.state,
                 "live": drop.content in learned,
                 "rows": drop.stored and drop.stored.rows,
-                "arrival_rmse": drop.arrival_rmse,
+                "arrival_score": drop.arrival_score,
+                "arrival_rmse": drop.arrival_score if score_name == "RMSE" else None,
                 "reason": drop.reason or None,
             }
             for drop in sorted(drops, key=lambda drop: (name_order(drop.name), drop.state not in SUPERSEDED))
@@ -50,7 +53,9 @@ def status(workspace: Workspace) -> dict[str, Any]:
                 "state": "live" if version is live else "held" if version.held else "published",
                 "created": version.created,
                 "rows": version.rows,
-                "test_rmse": version.test_rmse,
+                "score_name": version.score_name,
+                "test_score": version.test_score,
+                "test_rmse": version.test_score if version.score_name == "RMSE" else None,
             }
             for version in manifest.versions
         ],

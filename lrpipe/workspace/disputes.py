@@ -1,6 +1,5 @@
 """When the gate holds a version, later drops say whether the world has changed or the held drops were at fault."""
 
-import math
 from collections.abc import Sequence
 
 from lrpipe.errors import listed
@@ -11,14 +10,15 @@ from lrpipe.workspace.manifest import Drop, Manifest
 from lrpipe.workspace.session import Session
 from lrpipe.workspace.trial import Fault
 
-CLEARLY_BETTER = 0.9  # as a ratio of RMSEs
-LEAST_ROWS = 30  # for an RMSE to count
+CLEARLY_BETTER = 0.9  # as a ratio of scores
+LEAST_ROWS = 30  # for a score to count
 
 
 def _ratio(session: Session, manifest: Manifest, drop: Drop, challenger: Fitted, live: Fitted) -> float:
-    """Of the challenger's RMSE on the drop to the live model's."""
+    """Of the challenger's score on the drop to the live model's."""
     dataset = session.all_rows(manifest, drop)
-    return math.sqrt(mean_deviance(challenger.linear, dataset) / max(mean_deviance(live.linear, dataset), 1e-300))
+    theirs, ours = (live.family.score(mean_deviance(each.linear, dataset, live.family)) for each in (challenger, live))
+    return theirs / max(ours, 1e-150)
 
 
 def has_lasted(session: Session, manifest: Manifest, new: Sequence[Drop], challenger: Fitted, live: Fitted) -> bool:

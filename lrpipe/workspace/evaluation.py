@@ -1,7 +1,6 @@
 """Judges a new model: its scores, what has changed since the live one, and whether it may go live."""
 
 import datetime
-import math
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,9 +9,9 @@ from lrpipe.compute import progress
 from lrpipe.data.pool import HELD_OUT, TRAINING
 from lrpipe.data.stored import StoredDataset
 from lrpipe.fitting.scores import held_out_scores, mean_deviance
-from lrpipe.fitting.validation import validate
+from lrpipe.fitting.validation import score_of, validate
 from lrpipe.model.fitted import Fitted
-from lrpipe.model.record import CrossValidation, DropPoint, Move, Record
+from lrpipe.model.record import DropPoint, Move, Record
 from lrpipe.options.groups import SHAPES_MODEL, flag
 from lrpipe.workspace.disputes import LEAST_ROWS, has_lasted
 from lrpipe.workspace.judge import WITNESSES
@@ -28,10 +27,10 @@ def evaluate_model(session: Session, window: Window, trained: Trained) -> Record
     model = trained.model
     curve = trained.curve
     with progress.timed(session.seconds, "evaluate"):
-        validation = validate(model, trained.dataset)
+        validation = validate(model, trained.dataset, trained.expansion)
         if not trained.dataset.moments.complete and curve and curve.rows == model.rows:
-            validation = CrossValidation(math.sqrt(2 * curve.cv_cost[-1]), None)
-        test = held_out_scores(model.linear, window.pool)
+            validation = score_of(np.array(curve.cv_cost[-1:]), model.family)
+        test = held_out_scores(model, window.pool)
     live = session.live
     settings = session.settings
     drops = _drop_points(window, model)
@@ -77,8 +76,9 @@ def gate(session: Session, window: Window, model: Fitted, record: Record) -> Rec
         dataset = StoredDataset(pool, HELD_OUT)
         if dataset.rows < LEAST_ROWS:
             dataset = StoredDataset(pool, (*TRAINING, *HELD_OUT))
-        before, after = (math.sqrt(mean_deviance(each.linear, dataset)) for each in (reference.model, model))
-        rounding = 1e-6 * model.predictor.spread[model.linear.basis.target]
+        family = reference.model.family
+        before, after = (family.score(mean_deviance(each.linear, dataset, family)) for each in (reference.model, model))
+        rounding = 1e-6 * model.predictor.spread[model.linear.basis.target] if family.link == "identity" else 1e-12
         held = after > before * (1 + session.settings.retraining.gate) + rounding
         if held and has_lasted(session, manifest, new, model, reference.model):
             progress.note(f"The new model is worse on the earlier drops, but {WITNESSES} later ones side with it.")
@@ -88,14 +88,15 @@ def gate(session: Session, window: Window, model: Fitted, record: Record) -> Rec
 
 def _drop_points(window: Window, model: Fitted) -> list[DropPoint]:
     sample = window.sample
-    centres = model.linear.basis.shift  # (numbers,)
+    centres = model.predictor.centres  # (numbers,)
     spreads = np.array(model.predictor.spread[1 : 1 + len(centres)])  # (numbers,)
     counts = sample.counts.sum(axis=1)  # (drops,)
-    squares = np.bincount(sample.drop_of_rows(), model.linear.residuals(sample.block) ** 2, len(counts))  # (drops,)
+    by_row = model.family.deviance(sample.block.target, model.linear.predict(sample.block))
+    deviances = np.bincount(sample.drop_of_rows(), by_row, len(counts))  # (drops,)
     values = np.split(sample.block.values[:, : len(centres)], np.cumsum(counts)[:-1])  # each (rows, numbers)
     drops = [drop for drop in window.plan.manifest.drops if drop.content in window.discounts]
     points = []
-    for drop, rows, square in zip(drops, values, squares):
+    for drop, rows, deviance in zip(drops, values, deviances):
         seen = ~np.isnan(rows)
         sums = rows.sum(axis=0, dtype=np.float64, where=seen) - seen.sum(axis=0) * centres  # (numbers,)
         largest = np.abs(sums / np.where(spreads > 0, spreads, np.inf)).max()
@@ -103,8 +104,8 @@ def _drop_points(window: Window, model: Fitted) -> list[DropPoint]:
             name=drop.name,
             rows=drop.rows,
             content=drop.content,
-            rmse=math.sqrt(square / len(rows)) if len(rows) else None,
-            arrival_rmse=drop.arrival_rmse,
+            score=model.family.score(deviance / len(rows)) if len(rows) else None,
+            arrival_score=drop.arrival_score,
             shift=float(largest / len(rows)) if len(rows) else None,
         )
         points.append(point)
@@ -118,5 +119,6 @@ def _moves(old: Fitted, new: Fitted) -> list[Move]:
         name: each.predictor.spread[c] for each in (old, new) for name, c in zip(each.coefficients, each.columns)
     }
     sizes = {name: abs(after.get(name, 0) - before.get(name, 0)) * spread for name, spread in spreads.items()}
-    names = sorted((name for name, size in sizes.items() if size > 1e-9 * new.rmse), key=lambda name: -sizes[name])
+    rounding = 1e-9 * (new.rmse if new.family.link == "identity" else 1.0)
+    names = sorted((name for name, size in sizes.items() if size > rounding), key=lambda name: -sizes[name])
     return [Move(name, old.coefficients.get(name), new.coefficients.get(name)) for name in names[:MOVES_KEPT]]

@@ -14,6 +14,8 @@ from lrpipe.workspace.trial import CLEARLY, Fault, Rule, Trial, slope_ratio, unu
 from lrpipe.workspace.units import other_magnitude, rescaled_feature, rescaled_log, rescaled_target
 
 ERROR_LIMIT = 3.0  # on the live model's RMSE, as a multiple of its usual one
+SCORE_LIMIT = 3.0  # the same on the score of another family or loss
+RATE_LIMIT = 4.0  # on the rate or the odds of events, beyond those of every recent drop
 WILD = 10.0  # standard deviations
 COLLAPSE = 0.25  # of the least share of usable rows in the recent drops
 
@@ -30,7 +32,8 @@ def first_fault(trial: Trial, is_correction: bool = False) -> Fault | None:
                 rescaled_log,
                 rescaled_target,
                 _no_signal,
-                _misfit,
+                _misfit if trial.design.family.is_squared else _worse_score,
+                _other_rate,
                 _moved_slope,
                 _far_out,
             ]
@@ -78,7 +81,8 @@ def _dead(trial: Trial) -> Iterator[Fault]:
     sameness = _sameness(np.hstack([_column(new, feature) for feature in features]))
     for feature, share in zip(features, sameness.tolist()):
         is_number = feature is None or feature < len(trial.design.numeric)
-        if share < (0.45 if is_number else 0.98):
+        is_outcome = feature is None and trial.design.family.link != "identity"  # which is often 0, and may be so more
+        if share < (1 if is_outcome else 0.45 if is_number else 0.98):
             continue
         usual = [float(_sameness(_column(each, feature))[0]) for each in trial.earlier]
         most = 0.99 if share == 1 else 0.9 if share >= 0.98 else share / 5
@@ -110,7 +114,7 @@ def _matters(trial: Trial, feature: int) -> bool:
         gain = model.importance.get(name, 0) if model.importance else trial.yardstick.variances[feature]
         terms = trial.design.layout.features
         freedom = 1 if feature < terms else len(model.predictor.labels[feature - terms])
-        if gain > max(0.0025, (16 + 2 * freedom) / model.rows) * model.rmse**2:
+        if gain > max(0.0025, (16 + 2 * freedom) / model.rows) * model.family.root_deviance(model.score) ** 2:
             return True
     if feature >= len(trial.design.numeric):
         return False
@@ -131,9 +135,8 @@ def _should_vary(trial: Trial, feature: int, usual: list[float]) -> bool:
         return False
     noise = statistics.median(float(winsorised(each.residuals).var()) for each in trial.earlier)
     rise = winsorised(new.residuals).var() - noise
-    return bool(
-        rise > max(noise * max(0.2, CLEARLY * math.sqrt(2 / len(new.block))), trial.yardstick.variances[feature] / 4)
-    )
+    effect = trial.yardstick.variances[feature] * new.slope**2
+    return bool(rise > max(noise * max(0.2, CLEARLY * math.sqrt(2 / len(new.block))), effect / 4))
 
 
 def _heavy(trial: Trial) -> Iterator[Fault]:
@@ -220,7 +223,7 @@ def _moved_slope(trial: Trial) -> Iterator[Fault]:
         slopes = [each.slopes[k] for each in earlier]
         ratio = slope_ratio(new, earlier, k)
         misfit = (ratio - 1) * statistics.median(slopes) * new.spreads[k]
-        is_material = misfit**2 > max(trial.yardstick.rmse, new.noise) ** 2 / 2
+        is_material = misfit**2 > max(trial.yardstick.rmse * trial.design.family.is_squared, new.noise) ** 2 / 2
         if is_material and (_has_fallen(new, earlier, k) or unusual_ratio(new.slopes[k], slopes) != 1):
             what = "is lost" if abs(ratio) < 0.3 else "has changed"
             name = trial.names[feature]
@@ -249,6 +252,45 @@ def _misfit(trial: Trial) -> Iterator[Fault]:
     else:
         yield Fault(
             "change", f"{trial.target} is {new.errors.mean():+.4g} off the predictions on average. {trial.scores}"
+        )
+
+
+def _worse_score(trial: Trial) -> Iterator[Fault]:
+    """As `_misfit`, for another family or loss. A loss is there to bear a few wild targets."""
+    new = trial.new
+    is_whole = new.familiar.all() and trial.design.loss == "squared"
+    rmse = (trial.rmse or new.rmse) if is_whole else new.rmse if trial.design.loss == "squared" else new.typical_rmse
+    rows = new.rows if is_whole else len(new.errors)
+    if rows * rmse**2 <= (rows * SCORE_LIMIT + WILD**2) * trial.usual_rmse**2:
+        return
+    if len(new.errors) and np.quantile(np.abs(new.errors), 0.9) < rmse / 2 and trial.design.family.link != "logit":
+        yield Fault("broken", f"{_wildest(trial)} {trial.scores}")
+    else:
+        means = f"{new.target.mean():.4g} on average, and is predicted as {new.predictions.mean():.4g}"
+        yield Fault("change", f"{trial.target} is {means}. {trial.scores}")
+
+
+def _other_rate(trial: Trial) -> Iterator[Fault]:
+    """Where events are rare, their loss or a flood of them hardly shows in a sample's errors."""
+    new = trial.new
+    family = trial.design.family
+    if family.link == "identity":
+        return
+    expected = float(new.predictions.mean())
+    earlier = [each.bias for each in trial.earlier]
+    least = float(family.mean(new.predictor + min(earlier)).mean())
+    if (
+        trial.moments
+        and trial.moments.high[-1] == 0
+        and least * new.rows > CLEARLY**2 / 2
+        and not family.has_dispersion
+    ):
+        yield Fault("broken", f"{trial.target} has gone dead: it is 0 in every row, and predicted as {expected:.3g}.")
+    noise = max(each.residuals.std() for each in (new, *trial.earlier)) / math.sqrt(len(new.block))
+    is_clear = abs(new.residuals.mean()) > CLEARLY * noise and new.familiar.mean() > 0.9
+    if is_clear and max(min(earlier) - new.bias, new.bias - max(earlier)) > math.log(RATE_LIMIT):
+        yield Fault(
+            "change", f"{trial.target} is {new.target.mean():.4g} on average, and is predicted as {expected:.4g}."
         )
 
 
@@ -282,9 +324,9 @@ def _wildest(trial: Trial) -> str:
     """Names the value that lies furthest out, by its effect on an error."""
     predictor = trial.yardstick.model.predictor
     ends = _ends(trial)
-    sizes = np.abs((ends - predictor.shift) * predictor.theta[1 : 1 + ends.shape[1]])
+    sizes = np.abs((ends - predictor.centres) * predictor.theta[1 : 1 + ends.shape[1]])
     end, j = np.unravel_index(np.nan_to_num(sizes, posinf=0).argmax(), sizes.shape)
-    return _wild_value(trial, int(j), ends[end, j])
+    return _wild_value(trial, int(j), float(ends[end, j]))
 
 
 def _wild_value(trial: Trial, j: int, value: float) -> str:

@@ -1,7 +1,6 @@
 """Tries each new drop against the recent ones, and tells a lasting change from a passing one."""
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
@@ -86,12 +85,13 @@ class Judge:
         return DropSample(block, max(len(block), round(drop.rows * (1 - share))), dropped, {}, self._yardstick)
 
     def scored(self, drop: Drop) -> tuple[Drop, Moments | None]:
-        """With the live model's RMSE on all its rows."""
+        """With the live model's score on all its rows."""
         if not (self._yardstick and drop.rows):
             return drop, None
         dataset = self._session.all_rows(self._manifest.with_drops([drop]), drop)
-        rmse = math.sqrt(mean_deviance(self._yardstick.model.linear, dataset))
-        return replace(drop, arrival_rmse=rmse), dataset.moments
+        model = self._yardstick.model
+        score = model.family.score(mean_deviance(model.linear, dataset, model.family))
+        return replace(drop, arrival_score=score), dataset.moments
 
     def fault(
         self, drop: Drop, moments: Moments | None, new: DropSample, learned: Sequence[Drop], earlier: Sequence[Drop]
@@ -102,9 +102,9 @@ class Judge:
         recent += [each for each in earlier if each.stored]
         telling = [each for each in recent if each.stored and each.stored.read >= TELLING_ROWS] or recent
         is_whole = new.rows == drop.rows
-        whole = (moments, drop.arrival_rmse) if is_whole else (None, None)
+        whole = (moments, drop.arrival_score) if is_whole else (None, None)
         trial = Trial(self._design, new, self._samples(telling[-RECENT_DROPS:]), *whole)
-        is_correction = len(recent) == 1 and bool(earlier) and earlier[0].arrival_rmse is None
+        is_correction = len(recent) == 1 and bool(earlier) and earlier[0].arrival_score is None
         is_correction = is_correction and not self._overlaps.is_within(earlier[0], [drop])
         fault = self._doubled(drop, earlier) or self._postdated(drop, learned) or first_fault(trial, is_correction)
         if not fault and self._yardstick and moments:
@@ -174,7 +174,7 @@ def _changes(model: Fitted, drop: Drop, moments: Moments) -> Iterator[str]:
     predictor = model.predictor
     for j, variable in enumerate([*design.numeric, design.target]):
         if predictor.spread[1 + j] and moments.observed[j]:
-            move = (moments.basis.shift[j] - predictor.shift[j]) / predictor.spread[1 + j]
+            move = (moments.basis.shift[j] - predictor.centres[j]) / predictor.spread[1 + j]
             if abs(move) > 3:
                 yield f"the mean of {variable.name} moved {move:+.1f} standard deviations"
     missing = drop.stored.missing

@@ -43,7 +43,9 @@ class Drop(msgspec.Struct, frozen=True, omit_defaults=True):
     state: State
     reason: str = ""
     stored: Contents | None = None  # None if it could not be read, or its rows were deleted
-    arrival_rmse: float | None = None  # of the model that was live when it came
+    arrival_score: float | None = msgspec.field(
+        default=None, name="arrival_rmse"
+    )  # of the model that was live when it came
     implausible: bool = False  # whether it failed the check on arrival, even if a user then accepted it
     first_row: str = ""  # a hash of what its file starts with; unknown for a drop of format version 1
     side_key: str = ""  # with the numbers in that row, it seeds the rows' sides and folds
@@ -72,10 +74,11 @@ class Version(msgspec.Struct, frozen=True):
     folder: str
     created: str
     rows: int
-    test_rmse: float | None
+    test_score: float | None = msgspec.field(name="test_rmse")
     held: bool
     inputs: str  # a hash of the drops and settings that it was made from
     checksums: dict[str, str]  # of the files in its folder
+    score_name: str = "RMSE"
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):

@@ -72,10 +72,11 @@ class Outcome(msgspec.Struct, frozen=True):
 def publish(session: Session, window: Window, model: Fitted, record: Record, report: str) -> Outcome:
     files = {MODEL: encode_stored(model), RECORD: encode_stored(record), REPORT: report.encode()}
     folder, checksums = session.workspace.write_version(record.version, files)
-    rmse = record.test.rmse if record.test else None
+    score = record.test.score if record.test else None
     manifest = window.plan.manifest
     inputs = inputs_of(manifest, session.settings)
-    version = Version(record.version, folder, record.created, model.rows, rmse, record.held, inputs, checksums)
+    version = Version(record.version, folder, record.created, model.rows, score, record.held, inputs, checksums)
+    version = replace(version, score_name=model.family.score_name)
     live = manifest.live if record.held else version.number
     manifest = replace(manifest, versions=(*manifest.versions, version), live=live, settled=inputs)
     manifest = replace(manifest, baselines=manifest.baselines | model.baselines)

@@ -14,6 +14,7 @@ from lrpipe.workspace.folder import Published
 
 EFFECTS = 12  # the features with the largest effects are followed one by one, and the others as their sum
 LEVEL_ROWS = 5  # for a level's mean to count
+OUTLIERS = 0.05  # at each end of the residuals: what the user of a robust loss is taken to expect
 
 
 class Regression(NamedTuple):
@@ -26,8 +27,8 @@ class Regression(NamedTuple):
     explained: float  # the variance that the predictors account for
 
 
-def winsorised(values: Array) -> Array:
-    low, high = np.quantile(values, [0.01, 0.99], axis=0, method="nearest")
+def winsorised(values: Array, tail: float = 0.01) -> Array:
+    low, high = np.quantile(values, [tail, 1 - tail], axis=0, method="nearest")
     clipped: Array = np.clip(values, low, high)
     return clipped
 
@@ -64,8 +65,11 @@ class Yardstick:
         self.variances = np.concatenate([by_column[1 : 1 + basis.layout.features], factors])  # of each one's effect
         self.leading: list[int] = np.argsort(-self.variances, kind="stable")[:EFFECTS].tolist()
         self.target_spread = float(spreads[basis.target])
-        scores = [each.rmse for each in (published.record.test, published.record.cross_validation) if each]
-        self.rmse = max(model.rmse, 1e-6 * self.target_spread, min(scores, default=0))  # one outlier inflates one score
+        scores = [each.score for each in (published.record.test, published.record.cross_validation) if each]
+        score = max(model.score, min(scores, default=0))  # one outlier inflates one score
+        self.rmse = max(
+            model.family.root_deviance(score), 1e-6 * (self.target_spread if model.family.is_squared else 1)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,11 +104,39 @@ class DropSample:
         return self.block.recoded(self._live.linear.basis.labels).codes[:, : self.block.layout.factors]
 
     @functools.cached_property
+    def predictor(self) -> Array:
+        return self._live.linear.predict(self.block)
+
+    @functools.cached_property
     def predictions(self) -> Array:
-        return self._live.design.family.mean(self._live.linear.predict(self.block))
+        return self._live.family.mean(self.predictor)
+
+    def _shift(self, rows: Array) -> float:
+        """What the linear predictor of these rows lacks on average. Half a row more keeps that finite."""
+        family = self._live.family
+        if family.link == "identity":
+            return float(self.residuals[rows].mean())
+        highest = np.nextafter(family.bounds[1], 0)
+        expected = min(float(self.predictions[rows].mean()), highest)
+        usual = self._live.predictor.centres[-1]
+        observed = (float(self.target[rows].sum()) + min(expected, usual) / 2) / (len(rows) + 0.5)
+        return family.predictor(min(observed, highest)) - family.predictor(expected)
+
+    @functools.cached_property
+    def bias(self) -> float:
+        """What the linear predictor lacks."""
+        if self._live.family.link == "identity":
+            return float(np.median(self.residuals))
+        return self._shift(np.arange(len(self.block)))
+
+    @functools.cached_property
+    def slope(self) -> float:
+        """How far the mean target moves with the linear predictor."""
+        mean = float(self.target.mean())
+        return {"identity": 1.0, "logit": mean * (1 - mean), "log": mean}[self._live.family.link]
 
     def effect(self, feature: int) -> Array:
-        """A feature's share of each prediction."""
+        """A feature's share of each linear predictor."""
         linear = self._live.linear
         layout = self.block.layout
         if feature < layout.features:
@@ -118,13 +150,14 @@ class DropSample:
 
     @functools.cached_property
     def _effects(self) -> Array:
-        """(rows, leading features + 1): their effects, and what the others add."""
+        """(rows, leading features + 1): their effects, and what the others add, in the target's unit."""
         assert self.yardstick is not None
         leading = self.yardstick.leading
         effects = np.array([self.effect(feature) for feature in leading]).reshape(len(leading), len(self.block)).T
         layout = self.block.layout
         has_others = len(leading) < layout.features + layout.factors
-        return np.column_stack([effects, (self.predictions - effects.sum(axis=1)) * has_others])
+        others = (self.predictor - effects.sum(axis=1)) * has_others
+        return np.column_stack([effects * self.slope, others * self.slope])
 
     @functools.cached_property
     def on_effects(self) -> Regression | None:
@@ -153,12 +186,12 @@ class DropSample:
 
     @functools.cached_property
     def _answerable(self) -> tuple[Array, Array]:
-        """The positions of the rows whose residuals the model must answer for, and those residuals.
+        """The positions of the rows whose residuals the model must answer for, and their linear predictors.
 
         What is unfamiliar about a row explains its error. So such rows count only among enough others with the
         same new levels and values, and less their common error. Those with gaps do not count.
         """
-        residuals = self.residuals.copy()
+        corrected = self.predictor.copy()
         counted = self.familiar.copy()
         if len(odd := np.flatnonzero(~counted)):
             predictor = self._live.predictor
@@ -168,20 +201,28 @@ class DropSample:
             marks = np.column_stack([new_levels, has_gaps, np.nan_to_num(once_constant)])
             kinds = np.unique(marks, axis=0, return_inverse=True)[1].ravel()
             counts = np.bincount(kinds)
-            residuals[odd] -= (np.bincount(kinds, residuals[odd]) / counts)[kinds]
+            for rows in np.split(odd[np.argsort(kinds, kind="stable")], np.cumsum(counts)[:-1]):
+                corrected[rows] += self._shift(rows) if len(rows) >= LEVEL_ROWS else 0.0
             counted[odd] = (counts[kinds] >= LEVEL_ROWS) & ~has_gaps
-        return np.flatnonzero(counted), residuals[counted]
+        return np.flatnonzero(counted), corrected[counted]
 
     @functools.cached_property
     def errors(self) -> Array:
-        """Those residuals, weighted."""
-        rows, residuals = self._answerable
+        """Those rows' residuals, weighted. Their squares are their deviances."""
+        rows, predictor = self._answerable
+        family = self._live.family
+        sizes = np.sqrt(np.maximum(family.deviance(self.target[rows], predictor), 0))
+        residuals = np.copysign(sizes, self.target[rows] - family.mean(predictor))
         weights = self.block.weights_or_ones()
         weighted: Array = residuals * np.sqrt(weights / weights.mean())[rows]
         return weighted
 
+    def _without_outliers(self, residuals: Array) -> Array:
+        return winsorised(residuals, OUTLIERS) if self._live.design.loss != "squared" and len(residuals) else residuals
+
     def _regressed_on(self, predictors: Array) -> Regression | None:
-        rows, residuals = self._answerable
+        rows, predictor = self._answerable
+        residuals = self._without_outliers(self.target[rows] - self._live.family.mean(predictor))
         return _regress(predictors[rows], self.predictions[rows] + residuals)
 
     @functools.cached_property
@@ -191,7 +232,7 @@ class DropSample:
     @functools.cached_property
     def typical_rmse(self) -> float:
         """Which a few wild rows do not move."""
-        return root_mean_square(winsorised(self.errors)) if len(self.errors) else 0.0
+        return root_mean_square(winsorised(self._without_outliers(self.errors))) if len(self.errors) else 0.0
 
     @functools.cached_property
     def quantiles(self) -> Array:

@@ -13,7 +13,6 @@ from lrpipe.data.pool import Pool, Totals
 from lrpipe.data.stored import StoredDataset
 from lrpipe.errors import InputError, LrpipeError, message_of
 from lrpipe.kernels.sampling import GROUPS
-from lrpipe.options.conflicts import needing_newton
 from lrpipe.options.groups import Settings
 from lrpipe.options.parsing import given_options, make_settings
 from lrpipe.workspace.folder import Published, Workspace
@@ -83,8 +82,6 @@ def open_session(location: str, data: list[str] | None, options: dict[str, Any],
         # Options that name a target stand alone. Others are laid over what the workspace remembers.
         remembered = found.settings.options() if found and given.keys().isdisjoint({"target", "formula"}) else {}
         settings = make_settings(remembered | given)
-        if option := needing_newton(settings):
-            raise InputError(f"{option} works with `lrpipe fit`, but not in a workspace.")
         request = Request(settings, entries, **asked)
         before = found or Manifest(data=entries or [], options=settings.options())
         with start_engine(settings.resources, under_prefect=True) as engine:

@@ -7,6 +7,7 @@ from lrpipe.data.stored import StoredDataset
 from lrpipe.design.encoder import Tally
 from lrpipe.fitting.curves import learning_curve
 from lrpipe.fitting.train import train
+from lrpipe.fitting.working import Expansion
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import Curve
 from lrpipe.options.groups import SHAPES_MODEL
@@ -18,6 +19,7 @@ from lrpipe.workspace.window import Window, inputs_of
 
 class Trained(Struct, frozen=True):
     model: Fitted
+    expansion: Expansion | None
     dataset: StoredDataset
     curve: Curve | None
 
@@ -47,7 +49,7 @@ def train_model(session: Session, window: Window, curve: Curve | None) -> Traine
         checkpoint = Checkpoint(session.workspace.cache_url("checkpoint"), key)
         earlier = window.reference.model.linear if window.reference else None
         baselines = manifest.baselines or (_baselines_of(session.live.model) if session.live else {})
-        return Trained(train(dataset, session.settings, earlier, checkpoint, baselines), dataset, curve)
+        return Trained(*train(dataset, session.settings, earlier, checkpoint, baselines), dataset, curve)
 
 
 def _baselines_of(model: Fitted) -> dict[str, str]:

@@ -31,7 +31,12 @@ class Trial:
     new: DropSample
     recent: Sequence[DropSample]  # in order of arrival. Those without usable rows are among them
     moments: Moments | None = None  # of all the new rows, where the sample may miss a wild one
-    rmse: float | None = None  # likewise
+    score: float | None = None  # likewise
+
+    @property
+    def rmse(self) -> float | None:
+        """Of all the new rows. Here, as in the rules, an RMSE is the root of the mean deviance in any family."""
+        return None if self.score is None else self.design.family.root_deviance(self.score)
 
     @property
     def earlier(self) -> list[DropSample]:
@@ -66,9 +71,9 @@ class Trial:
 
     @property
     def scores(self) -> str:
-        return (
-            f"The live model's RMSE on it is {self.rmse or self.new.rmse:.4g}, against {self.usual_rmse:.4g} as a rule."
-        )
+        family = self.design.family
+        now, usual = (family.score(rmse**2) for rmse in (self.rmse or self.new.rmse, self.usual_rmse))
+        return f"The live model's {family.score_name} on it is {now:.4g}, against {usual:.4g} as a rule."
 
 
 Rule = Callable[[Trial], Iterator[Fault]]

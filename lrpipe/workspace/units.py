@@ -92,8 +92,10 @@ def rescaled_log(trial: Trial) -> Iterator[Fault]:
     """Under a logarithm, a change of unit shifts a column and so the errors. The target must have doubled or halved."""
     new = trial.new
     theta = trial.yardstick.model.predictor.theta
-    bias = float(np.median(new.residuals) - np.median([np.median(each.residuals) for each in trial.earlier]))
-    if len(new.block) < 15 or abs(bias) < CLEARLY * winsorised(new.residuals).std() / math.sqrt(len(new.block)):
+    bias = new.bias - statistics.median(each.bias for each in trial.earlier)
+    if len(new.block) < 15 or abs(bias) * new.slope < CLEARLY * winsorised(new.residuals).std() / math.sqrt(
+        len(new.block)
+    ):
         return
     for j, variable in enumerate((*trial.design.numeric, trial.design.target)):
         if variable.expr.op in _DECADES:

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
-from helpers import assert_same, command, command_json, in_duckdb, run, table, write
-from scipy import stats
+from helpers import assert_same, command, command_json, in_duckdb, table, write
+from scipy import special, stats
 from sklearn import linear_model, metrics
 
 import lrpipe
@@ -250,14 +250,70 @@ def test_least_squares_offers_the_family(family, advice):
     assert advice in lrpipe.fit(frame, formula="y ~ a").fitted.checks[0]
 
 
-@pytest.mark.parametrize("options", [{"alpha": "auto"}, {"solver": "sgd"}, {"power": 1.2}])
+@pytest.mark.parametrize("options", [{"loss": "huber"}, {"power": 1.2}, {"quantile": 0.2}])
 def test_what_a_family_does_not_go_with_is_refused_by_name(options):
     with pytest.raises(lrpipe.InputError, match=next(iter(options))):
         lrpipe.fit(outcomes("poisson"), target="y", family="poisson", **options)
 
 
-def test_workspaces_and_online_learning_refuse_a_family():
-    model = lrpipe.fit(write(outcomes("poisson"), "data/1.csv"), formula="y ~ a + offset(n)")
-    for use in (lambda: run(target="y", family="poisson"), lambda: lrpipe.OnlineRegressor(start=model)):
-        with pytest.raises(lrpipe.InputError, match="family|offset"):
-            use()
+@pytest.mark.parametrize("family", ["binomial", "poisson", "tweedie"])
+def test_more_rows_than_the_pilot_take_few_passes(family, small_pilot):
+    frame = outcomes(family, 30_000)
+    frame.loc[:2, "g"] = "absent"  # the baseline, which has no event
+    frame.loc[3:6, "g"] = "rare"
+    frame.loc[:6, "y"] = [0, 0, 0, 1, 0, 0, 1]
+    options = {"formula": "y ~ a + b + g + offset(log(n))", "family": family, "weights": "w"}
+    model = lrpipe.fit(write(frame, "rows.parquet"), power=1.3 if family == "tweedie" else None, **options)
+    others = frame[3:]
+    expected = reference_fit("y ~ a + b + g", others, family, offset=np.log(others.n), var_weights=others.w)
+    np.testing.assert_allclose(model.predict(others), expected.fittedvalues, rtol=1e-8)
+    found = model.to_dict()
+    assert found["std_errors"]["a"] == pytest.approx(expected.bse["a"], rel=1e-4 if family == "tweedie" else 1e-7)
+    assert found["deviance"] == pytest.approx(expected.deviance)
+    assert (len(found["separated"]), found["aliased"], found["passes"] <= 8) == (5, [], True)
+
+
+@pytest.mark.parametrize("solver", ["batch", "cg", "sgd", "minibatch"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_untuned_descent_comes_close_to_the_optimal_deviance(family, solver):
+    frame = outcomes(family, 20_000)
+    options = {"formula": "y ~ a + b + g + offset(log(n))", "family": family, "weights": "w"}
+    exact, model = (lrpipe.fit(frame, solver=name, **options).fitted for name in ("exact", solver))
+    assert model.deviance == pytest.approx(exact.deviance, rel=1e-10 if solver in ("batch", "cg") else 1e-3)
+    assert (model.descent.converged, model.descent.finishing_steps) == (True, 0)
+    last = np.mean(model.descent.monitor_cost[-1 if solver in ("batch", "cg") else -10 :])
+    assert last == pytest.approx(exact.deviance / frame.w.sum() / 2, rel=0.1)
+
+
+def test_a_given_rate_takes_the_textbooks_logistic_steps():
+    frame = outcomes("binomial", 600).assign(y=lambda rows: (rows.y > 0.5) * 1.0)
+    X = sm.add_constant(stats.zscore(frame[["a", "b"]].to_numpy()))
+    theta = np.zeros(3)
+    for _ in range(7):
+        theta -= 0.5 * X.T @ (special.expit(X @ theta) - frame.y) / len(X)
+    model = lrpipe.fit(frame, formula="y ~ a + b", family="binomial", solver="batch", learning_rate=0.5, epochs=7)
+    np.testing.assert_allclose(model.predict(frame), special.expit(X @ theta))
+    assert not model.to_dict()["converged"]
+
+
+@pytest.mark.parametrize("alpha", [0, 1e-3])
+def test_more_levels_than_the_moments_hold(alpha):
+    frame = outcomes("poisson", 8000).assign(h=np.random.default_rng(0).integers(0, 850, 8000).astype(str))
+    options = {"formula": "y ~ a + g + C(h)", "family": "poisson", "alpha": alpha}
+    exact, wide = (lrpipe.fit(frame, solver=solver, **options) for solver in ("exact", "cg"))
+    np.testing.assert_allclose(wide.predict(frame), exact.predict(frame), rtol=1e-3, atol=1e-9)
+    assert wide.fitted.deviance == pytest.approx(exact.fitted.deviance, rel=1e-7)
+    assert (wide.fitted.separated, wide.fitted.descent.converged) == (exact.fitted.separated, True)
+
+
+@pytest.mark.parametrize("rows", [600, 30_000], ids=["refits", "expansions"])
+def test_alpha_auto_is_about_as_good_as_the_best_on_new_rows(rows):
+    random = np.random.default_rng(0)
+    X = random.standard_normal((rows + 40_000, 30))
+    frame = pd.DataFrame(X).add_prefix("x").assign(y=random.random(len(X)) < special.expit(X[:, 0] - X[:, 1] / 2))
+    options = {"target": "y", "family": "binomial", "l1_ratio": 1}
+    model = lrpipe.fit(frame[:rows], alpha="auto", **options)
+    chosen = model.fitted.alpha
+    same, *others = (lrpipe.fit(frame[:rows], alpha=chosen * factor, **options) for factor in (1, 0.05, 8))
+    assert_same(model, same, 1e-7)
+    assert model.evaluate(frame[rows:]).log_loss < min(each.evaluate(frame[rows:]).log_loss for each in others)

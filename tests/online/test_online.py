@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import BIN, assert_same, cli, started, table, wait_for
+from scipy.special import expit
+from sklearn import metrics
 
 import lrpipe
 from lrpipe.online.convert import learner_from
@@ -167,3 +169,62 @@ def test_a_state_reads_later_cells_with_the_decimal_mark_that_its_stream_showed(
     cli("predict", "state", "new.csv", "--out", "predicted.csv")
     assert float(Path("predicted.csv").read_text().split()[-1]) == pytest.approx(5000, rel=1e-3)
     assert float(cli("online", "state", stdin="y;x\n;2.500\n").stdout) == pytest.approx(5000, rel=1e-3)
+
+
+def outcomes(family, rows, slope=1.0, seed=0):
+    """With the true mean. `b` is unscaled."""
+    random = np.random.default_rng(seed)
+    frame = table(rows, seed)
+    predictor = (
+        slope * (frame.a - frame.a.mean()) / frame.a.std() - (frame.g == "north") + 0.001 * (frame.b - frame.b.mean())
+    )
+    mean = {"binomial": expit(predictor), "rare": expit(predictor - 4), "poisson": np.exp(predictor + 4)}[family]
+    return frame.assign(y=random.poisson(mean) if family == "poisson" else random.binomial(1, mean)), mean.to_numpy()
+
+
+def deviance(family, y, predicted):
+    return metrics.mean_poisson_deviance(y, predicted) if family == "poisson" else metrics.log_loss(y, predicted)
+
+
+@pytest.mark.parametrize("family", ["binomial", "rare", "poisson"])
+def test_a_family_comes_close_to_the_true_mean_and_follows_a_change(family):
+    (first, mean), (second, later) = outcomes(family, 5000), outcomes(family, 30_000, -1.0, 1)
+    name = "poisson" if family == "poisson" else "binomial"
+    content = first.to_csv(index=False) + second.to_csv(index=False, header=False)
+    predicted = np.array(stream(content, Learner(make_settings({"target": "y", "family": name}))))
+    assert deviance(family, first.y[500:], predicted[500:5000]) < 1.03 * deviance(family, first.y[500:], mean[500:])
+    assert deviance(family, second.y[-5000:], predicted[-5000:]) < 1.03 * deviance(
+        family, second.y[-5000:], later[-5000:]
+    )
+
+
+def test_a_logistic_state_is_resumed_refuses_other_targets_and_is_a_model():
+    frame = outcomes("binomial", 400)[0]
+    frame.loc[7, "y"] = 2
+    done = cli("online", "state.json", "--target", "y", "--family", "binomial", stdin=frame.to_csv(index=False))
+    assert 'line 9, column "y": 2 is not from 0 to 1' in done.stderr
+    regressor = lrpipe.OnlineRegressor.load("state.json")
+    expected = [regressor.predict_one(row) for row in frame.drop(columns="y").to_dict("records")]
+    np.testing.assert_allclose(lrpipe.load("state.json").predict(frame), expected)
+    assert 0 < min(expected) < 0.2 < 0.8 < max(expected) < 1
+    with pytest.raises(lrpipe.InputError, match="2 is not from 0 to 1"):
+        regressor.learn_one({"a": 1.0}, 2)
+
+
+def test_a_stream_goes_on_from_a_model_with_an_offset_or_two_labels():
+    frame = outcomes("poisson", 600)[0].assign(n=np.resize([1, 2, 5], 600)).eval("y = y * n")
+    counts = lrpipe.fit(frame, formula="y ~ a + g + offset(log(n))", family="poisson")
+    labelled = outcomes("binomial", 600)[0].replace({"y": {0: "kept", 1: "lost"}})
+    for model, rows in ((counts, frame), (lrpipe.fit(labelled, target="y", family="binomial"), labelled)):
+        regressor = lrpipe.OnlineRegressor(start=model)
+        examples = rows.drop(columns="y").to_dict("records")
+        assert regressor.predict_one(examples[1]) == pytest.approx(model.predict(rows)[1])
+        for example, y in zip(examples[:100], rows.y):
+            regressor.learn_one(example, y)
+        assert regressor.predict_one(examples[1]) == pytest.approx(model.predict(rows)[1], rel=0.25)
+
+
+@pytest.mark.parametrize("options", [{"family": "gamma"}, {"loss": "huber"}])
+def test_other_families_and_losses_are_refused_by_name(options):
+    with pytest.raises(lrpipe.InputError, match=f"does not go with {next(iter(options))}"):
+        lrpipe.OnlineRegressor(start=lrpipe.fit(table().eval("y = abs(y)"), target="y", **options))

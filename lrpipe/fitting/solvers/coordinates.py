@@ -34,8 +34,11 @@ class Coordinates:
     def size(self) -> int:
         return self.width + len(self.level_scales)
 
-    def rows(self, block: Block) -> tuple[Array, Array, Array]:
-        """The dense cells, slots and entries that the update kernel takes."""
+    def rows(self, block: Block, with_target: bool) -> tuple[Array, Array, Array]:
+        """The dense cells, slots and entries that the update kernel takes.
+
+        The last cell is minus the linear predictor at the origin, plus the target if that is asked for.
+        """
         basis = self.basis
         side = len(self.dense)
         block = basis.admit(block)
@@ -51,7 +54,11 @@ class Coordinates:
         unscaled = self.dense.copy()
         unscaled[1 : 1 + len(basis.shift)] /= self.number_scales[:, None]
         entries = np.ascontiguousarray(entries * self.level_scales[columns - side])
-        return cells @ unscaled.astype(self.dtype), np.ascontiguousarray(columns - side + self.width), entries
+        unscaled[basis.target] *= with_target
+        dense = cells @ unscaled.astype(self.dtype)
+        if block.layout.offset >= 0:
+            dense[:, -1] -= block.offset
+        return dense, np.ascontiguousarray(columns - side + self.width), entries
 
     def to_theta(self, point: Array) -> Array:
         dense = self.dense[:, :-1] @ point[: self.width] - self.dense[:, -1]
@@ -130,7 +137,8 @@ def whitened_coordinates(objective: Objective) -> Coordinates:
     spreads = problem.spreads[1 : 1 + len(basis.shift)]
     number_scales = 1 / np.where(spreads > 0, spreads, 1)
     single = (
-        factorisation.condition < 1e3
+        problem.design.is_least_squares
+        and factorisation.condition < 1e3
         and 1e-12 < 1 / number_scales[basis.layout.target] < 1e12
         and max(basis.layout.multipliers, default=-1) < 0
     )

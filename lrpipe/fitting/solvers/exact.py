@@ -26,7 +26,7 @@ def _solve_from_moments(problem: Problem) -> Solution:
     """From the moments alone: by QR if they have a root, and else by Cholesky."""
     if problem.moments.root is not None:
         return _solve_by_qr(problem, problem.moments.root)
-    factorisation = cholesky(problem.gram)
+    factorisation = problem.factorisation
     linear = problem.linear(factorisation.solve(problem.right))
     return Solution(linear, linear.squared_error(problem.moments), _aliased(factorisation), factorisation)
 
@@ -75,7 +75,7 @@ def needs_qr(problem: Problem, factorisation: Factorisation, terms: Array) -> bo
 
 def is_ill_conditioned(problem: Problem) -> bool:
     """Whether its complete moments need a root to give the model that `solve_exact` gives."""
-    return needs_qr(problem, cholesky(problem.gram), np.arange(len(problem)))
+    return needs_qr(problem, problem.factorisation, np.arange(len(problem)))
 
 
 def solve_exact(problem: Problem, dataset: Dataset) -> Solution:
@@ -91,6 +91,13 @@ def solve_exact(problem: Problem, dataset: Dataset) -> Solution:
         return _refine(problem, _solve_by_qr(problem, read_root(problem.moments, dataset)), dataset)
     error = max(_coefficient_error(problem, solution.factorisation, terms), _residual_error(problem, solution))
     return _refine(problem, solution, dataset) if error > TOLERATED_ERROR else solution
+
+
+def factorise(problem: Problem, dataset: Dataset) -> Factorisation:
+    """Of all terms, by a further pass if the moments have lost too many digits."""
+    if not is_ill_conditioned(problem):
+        return problem.factorisation
+    return qr_factor(problem, read_root(problem.moments, dataset), np.arange(len(problem)))
 
 
 def read_root(moments: Moments, dataset: Dataset) -> Array:

@@ -19,10 +19,24 @@ RESTARTS = 4  # of conjugate gradient; after these, what is left of the true gra
 
 
 def descend(problem: Problem, dataset: Dataset, solver: Solver, tolerance: Tolerance = TOLERANCE) -> Solution:
-    options = solver.options
-    checkpoint = solver.checkpoint
     dataset.hold()
     objective = Objective(problem, dataset, solver)
+    state, monitor = run_steps(objective, solver, tolerance)
+    beta = state["beta"]
+    cost = float(state["cost"])
+    gradient = state["gradient"]
+    if not solver.options.textbook:
+        verdict = objective.verdict(cost, gradient, tolerance)
+    elif cost > state["previous"] * (1 + 1e-6) + objective.floor:
+        objective.diverged(cost)  # a stable rate never raises a quadratic cost
+    else:
+        verdict = judge(objective, beta, cost, gradient, tolerance)
+    return objective.finish(beta, cost, verdict, int(state["steps"]), monitor)
+
+
+def run_steps(objective: Objective, solver: Solver, tolerance: Tolerance) -> tuple[State, Monitor]:
+    options = solver.options
+    checkpoint = solver.checkpoint
     with progress.activity("Training", None) as activity:
         state = (checkpoint and checkpoint.load()) or _first_state(objective, objective.start(solver.start))
         monitor = Monitor(objective.problem.moments.rows, state if "monitor" in state else None)
@@ -41,17 +55,8 @@ def descend(problem: Problem, dataset: Dataset, solver: Solver, tolerance: Toler
             activity.detail = f"step {state['steps']}, cost {float(state['cost']):.6g}"
             if checkpoint and checkpoint.due():
                 checkpoint.save(state | monitor.state())
-        beta = state["beta"]
-        cost = float(state["cost"])
-        gradient = state["gradient"]
-        monitor.add_pass(cost)
-        if not options.textbook:
-            verdict = objective.verdict(cost, gradient, tolerance)
-        elif cost > state["previous"] * (1 + 1e-6) + objective.floor:
-            objective.diverged(cost)  # a stable rate never raises a quadratic cost
-        else:
-            verdict = judge(objective, beta, cost, gradient, tolerance)
-        return objective.finish(beta, cost, verdict, int(state["steps"]), monitor)
+    monitor.add_pass(float(state["cost"]))
+    return state, monitor
 
 
 def judge(objective: Objective, beta: Array, cost: float, gradient: Array, tolerance: Tolerance) -> Verdict:
@@ -114,7 +119,7 @@ def _preconditioned_states(
         restarts = int(state.get("restarts", 0))
         done = state["steps"] >= most or restarts > RESTARTS
         done = done or objective.reached(float(state["cost"]), state["gradient"], tolerance)
-        if not done and (step := (_conjugate_step if conjugate else _newton_step)(objective, state)):
+        if not done and (step := (conjugate_step if conjugate else _newton_step)(objective, state)):
             state = state | step | {"steps": state["steps"] + 1}
         elif "direction" in state:
             state = _evaluated(objective, state["beta"]) | {"steps": state["steps"], "restarts": np.array(restarts + 1)}
@@ -143,7 +148,7 @@ def _newton_step(objective: Objective, state: State) -> State:
     return _evaluated(objective, beta) | {"restarts": np.array(state["steps"])}
 
 
-def _conjugate_step(objective: Objective, state: State) -> State | None:
+def conjugate_step(objective: Objective, state: State) -> State | None:
     """None if the direction is so flat that its curvature is lost to rounding."""
     gradient = state["gradient"]
     steepest = -objective.precondition(gradient)

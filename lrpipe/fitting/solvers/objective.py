@@ -9,6 +9,7 @@ import numpy as np
 from lrpipe.arrays import Array
 from lrpipe.data.dataset import Dataset
 from lrpipe.data.reducers import Reducer
+from lrpipe.design.family import Family
 from lrpipe.errors import InputError
 from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solvers.exact import needs_qr, qr_factor, read_root
@@ -54,12 +55,19 @@ class Gradient(Reducer[tuple[Array, float]]):
 class Objective:
     """Half the mean squared residual, plus the ridge penalty."""
 
-    def __init__(self, problem: Problem, dataset: Dataset, solver: Solver) -> None:
+    family = Family()
+    unit = 1.0  # turns its costs into those that the monitor shows
+    noise = 1.0  # how many times shorter than for least squares a stochastic step must be
+
+    def __init__(self, problem: Problem, dataset: Dataset, solver: Solver, scaled_as: Problem | None = None) -> None:
+        """`scaled_as` has the same rows with their own weights, where `problem` has working ones."""
+        own = scaled_as or problem
         self.problem = problem
         self.dataset = dataset
         self.options = solver.options
         self.alpha = solver.alpha
-        self.ridge = self.alpha * problem.penalty_scales(solver.penalty.standardize) ** 2  # (terms,)
+        scales = own.penalty_scales(solver.penalty.standardize)
+        self.ridge = self.alpha * scales**2 * (own.weight / problem.weight)  # (terms,)
         # Terms that the moments have all products of. The other levels are known only one factor at a time.
         self.known = np.flatnonzero(problem.columns < len(problem.moments.gram))
         self.factorisation = cholesky(self.hessian(self.known))
@@ -179,18 +187,22 @@ class Objective:
         grown = f"rose from {self.baseline:.3g} to {cost:.3g}" if np.isfinite(cost) else "overflowed"
         raise InputError(f"Training diverged: the cost {grown}, because the steps are too long. {remedy}.")
 
+    @property
+    def aliased(self) -> Array:
+        dead = np.flatnonzero(~self.problem.live)
+        # A given rate updates every column, so collinear ones share their effect and none is aliased.
+        collinear = dead if self.options.textbook else np.delete(self.known, self.factorisation.kept)
+        return np.union1d(dead, collinear).astype(np.int64)
+
     def finish(
         self, beta: Array, cost: float, verdict: Verdict, epochs: int, monitor: Monitor, finishing_steps: int = 0
     ) -> Solution:
         self.check(cost, 1.5)
         descent = Descent(epochs, *verdict, *monitor.points(), finishing_steps)
-        dead = np.flatnonzero(~self.problem.live)
-        # A given rate updates every column, so collinear ones share their effect and none is aliased.
-        collinear = dead if self.options.textbook else np.delete(self.known, self.factorisation.kept)
         return Solution(
             self.problem.linear(beta),
             max(0.0, 2 * cost - float(self.ridge @ beta**2)) * self.problem.weight,
-            np.union1d(dead, collinear).astype(np.int64),
+            self.aliased,
             alpha=self.alpha,
             descent=descent,
         )

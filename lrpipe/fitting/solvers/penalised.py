@@ -27,7 +27,10 @@ class Optimum(NamedTuple):
 class Quadratic:
     """The cost as a function of the penalised coefficients, in the units in which they are penalised."""
 
-    def __init__(self, problem: Problem, penalty: Penalty, scaled_as: Problem | None = None) -> None:
+    def __init__(
+        self, problem: Problem, penalty: Penalty, scaled_as: Problem | None = None, origin: Array | None = None
+    ) -> None:
+        """For working rows, `scaled_as` has their own weights, and `origin` the coefficients that they start from."""
         scales = (scaled_as or problem).penalty_scales(penalty.standardize)
         self.problem = problem
         self.l1_ratio = penalty.l1_ratio
@@ -35,6 +38,8 @@ class Quadratic:
         self.scales = scales[self.free]
         self.gram = problem.gram_of(self.free) / np.multiply.outer(self.scales, self.scales * problem.weight)
         self.right = problem.right[self.free] / (self.scales * problem.weight)
+        if origin is not None:
+            self.right += self.gram @ (origin[self.free] * self.scales)
         self.variance = problem.moments.target_squares(problem.moments.target_mean) / problem.weight
 
     def grid(self) -> Array:
@@ -135,13 +140,15 @@ def penalty_of(problem: Problem, penalty: Penalty, linear: Linear) -> float:
     return float(penalty.alpha) * float(mixed)
 
 
-def penalised_step(problem: Problem, penalty: Penalty, linear: Linear, working: Problem) -> Solution:
-    """The fit to Newton's working rows at `linear`, with the penalty on where that step ends."""
+def penalised_step(problem: Problem, penalty: Penalty, linear: Linear, working: Problem, weight: float) -> Solution:
+    """The fit to Newton's working rows at `linear`, with the penalty on where that step ends.
+
+    `weight` is that of the rows themselves.
+    """
     beta = linear.theta[problem.columns]
-    quadratic = Quadratic(working, penalty, scaled_as=problem)
+    quadratic = Quadratic(working, penalty, scaled_as=problem, origin=beta)
     free = quadratic.free
-    quadratic.right += quadratic.gram @ (beta[free] * quadratic.scales)
-    found = quadratic.solve(float(penalty.alpha) * problem.weight / working.weight, beta)
+    found = quadratic.solve(float(penalty.alpha) * weight / working.weight, beta)
     step = np.zeros(len(problem))
     step[free] = found.beta[free] - beta[free]
     return Solution(working.linear(step), 0.0, found.aliased, alpha=float(penalty.alpha))

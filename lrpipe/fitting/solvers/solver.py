@@ -29,6 +29,7 @@ class Solver:
     seed: int = 0
     start: Linear | None = None  # where an iterative solver may begin
     checkpoint: Checkpoint | None = None
+    is_discounted: bool = False  # whether older drops count less
 
     @property
     def name(self) -> str:
@@ -37,6 +38,10 @@ class Solver:
     @property
     def alpha(self) -> float:
         return float(self.penalty.alpha)
+
+    @property
+    def has_errors(self) -> bool:
+        return self.name == "exact" and not self.alpha and not self.is_discounted
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from lrpipe.compute.engine import read_ahead
 from lrpipe.compute.memory import sgd_bytes
 from lrpipe.data.dataset import Dataset
 from lrpipe.data.stored import StoredDataset
+from lrpipe.design.family import Family
 from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solvers import full_batch
 from lrpipe.fitting.solvers.coordinates import Coordinates, textbook_coordinates, whitened_coordinates
@@ -25,7 +26,9 @@ from lrpipe.kernels.sgd import stochastic_steps
 TOLERANCE = Tolerance(estimate=2e-4, bound=1e-3)
 TILE_CELLS = 600_000
 
-Ready = tuple[Array, Array, Array, Array, bool]  # the kernel's rows and weights; whether a buffer ends here
+Ready = tuple[
+    Array, Array, Array, Array, Array, bool
+]  # the kernel's rows, targets and weights; whether a buffer ends here
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +43,8 @@ class Trainer:
     mean_weight: float
     monitor_every: int
     stride: int  # updates between two points of the average
+    family: Family
+    unit: float  # of its costs
 
     @property
     def task_bytes(self) -> int:
@@ -52,7 +57,14 @@ class Trainer:
 
         def prepare(item: tuple[Tile, bool]) -> Ready:
             block, weights = item[0].mix()
-            return *self.coordinates.rows(block), weights / self.mean_weight, item[1]
+            is_linear = self.family.is_squared
+            targets = np.empty(0) if is_linear else block.target.astype(np.float64)
+            return (
+                *self.coordinates.rows(block, is_linear),
+                targets,
+                weights / self.mean_weight if len(weights) else np.array([1 / self.mean_weight]),
+                item[1],
+            )
 
         loaded = read_ahead(lambda buffer: buffer.tiles(labels, step), buffers, 1)
         return read_ahead(prepare, ((tile, tile is tiles[-1]) for tiles in loaded for tile in tiles), min(depth, 4))
@@ -66,17 +78,18 @@ class Trainer:
         updates = int(state["updates"])
         averaged = float(state["averaged"])
         done = 0
-        for dense, slots, entries, weights, ends_buffer in self._tiles(buffers, depth):
+        for dense, slots, entries, targets, weights, ends_buffer in self._tiles(buffers, depth):
             count = -(-len(dense) // self.batch)
             schedule = (self.rate, 1.0, 0.0) if self.decay is None else (self.rate, self.decay + updates, 1.0)
             stride = min(self.stride, count) if self.implicit and done >= average_after else 0
             costs = np.empty(len(dense))
             rule = (schedule, self.batch, float(self.implicit), c.ridge, c.ridge_per_row)
-            averaged += stochastic_steps(dense, slots, entries, weights, *rule, point, stride, total, costs)
+            rows = (dense, slots, entries, targets, weights, self.family.kind, float(self.family.power))
+            averaged += stochastic_steps(*rows, *rule, point, stride, total, costs)
             updates = updates + count
             done = done + len(dense)
             with np.errstate(all="ignore"):
-                monitor.add_rows(costs)
+                monitor.add_rows(costs if self.unit == 1 else costs * self.unit)
             if ends_buffer:
                 counters = {"updates": np.array(updates), "averaged": np.array(averaged)}
                 yield state | monitor.state() | counters | {"point": point.copy(), "total": total.copy()}
@@ -97,12 +110,24 @@ def _trainer(objective: Objective) -> Trainer:
         # Per row, the rate starts at 1/(4 × terms) and has halved after `horizon` rows.
         coordinates = whitened_coordinates(objective)
         horizon = max(count / 20, 50 * coordinates.size, 25 * batch)
-        rate = max(horizon / (4 * max(coordinates.size, 1)), 12.5)
+        rate = max(horizon / (4 * max(coordinates.size, 1) * objective.noise), 12.5)
+        horizon = max(horizon, 4 * rate * coordinates.size * objective.noise) if objective.noise > 1 else horizon
         decay = max(horizon / batch, 2 * rate)
     stride = max(1, min(count // 8, max(16, len(coordinates.level_scales) // 4)) // batch)
     mean_weight = objective.problem.weight / count
     every = options.monitor_every or 1000
-    return Trainer(coordinates, batch, rate, decay, not options.textbook, mean_weight, every, stride)
+    return Trainer(
+        coordinates,
+        batch,
+        rate,
+        decay,
+        not options.textbook,
+        mean_weight,
+        every,
+        stride,
+        objective.family,
+        objective.unit,
+    )
 
 
 def _average(results: list[tuple[int, State]]) -> State:
@@ -113,11 +138,18 @@ def _average(results: list[tuple[int, State]]) -> State:
 
 
 def descend_stochastic(problem: Problem, dataset: Dataset, solver: Solver) -> Solution:
+    objective = Objective(problem, dataset, solver)
+    return _conclude(objective, *run_epochs(objective, solver))
+
+
+def run_epochs(objective: Objective, solver: Solver) -> tuple[Array, float, Array, State]:
+    """The coefficients at the end, their cost and gradient, and the last state."""
+    problem = objective.problem
+    dataset = objective.dataset
     assert isinstance(dataset, StoredDataset)
     options = solver.options
     checkpoint = solver.checkpoint
     engine = dataset.engine
-    objective = Objective(problem, dataset, solver)
     trainer = _trainer(objective)
     coordinates = trainer.coordinates
     engine.plan.require(trainer.task_bytes, "This --batch-size")
@@ -144,7 +176,7 @@ def descend_stochastic(problem: Problem, dataset: Dataset, solver: Solver) -> So
             for reached in _epoch(trainer, objective, state, buffers, dataset.rows // 2 if most == 1 else 0):
                 state = reached
                 latest = Monitor(1, reached).latest
-                objective.check(np.nan_to_num(latest) if np.isfinite(state["point"]).all() else np.inf)
+                objective.check(np.nan_to_num(latest) / objective.unit if np.isfinite(state["point"]).all() else np.inf)
                 activity.detail = f"epoch {epoch + 1}, cost {latest:.6g}"
                 if checkpoint and checkpoint.due():
                     checkpoint.save(state)
@@ -154,7 +186,7 @@ def descend_stochastic(problem: Problem, dataset: Dataset, solver: Solver) -> So
             if epoch + 1 == most or (epoch and not options.epochs):
                 cost, gradient = objective.at(beta)
                 if epoch + 1 == most or objective.estimate(cost, gradient) <= TOLERANCE.estimate:
-                    return _conclude(objective, beta, cost, gradient, state)
+                    return beta, cost, gradient, state
 
 
 def _conclude(objective: Objective, beta: Array, cost: float, gradient: Array, state: State) -> Solution:
