@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 
 from lrpipe.compute.engine import Engine
@@ -22,12 +24,22 @@ from lrpipe.options.groups import Settings
 from lrpipe.readers.parts import Part, Split
 
 Drops = Sequence[Sequence[Part]]
+COPIED_ROWS = 1_000_000
 
 
 def plan_memory(engine: Engine, design: Design, levels: int, limit: int, folded: bool) -> None:
     """`levels` is a guess at how many the factors have."""
     width = design.layout.width
     engine.plan.plan_model(design.layout.numeric, levels, width * block_rows(width), limit, folded)
+
+
+def _repays_copy(design: Design, parts: Sequence[Part], settings: Settings, engine: Engine) -> bool:
+    """Whether several passes would parse text again, and there is a place for a copy instead."""
+    rows = sum(part.rows for part in parts if part.is_text)
+    if design.is_least_squares or rows < COPIED_ROWS or not engine.local:
+        return False
+    scratch = settings.resources.scratch
+    return bool(scratch) or 4 * stored_bytes(design.layout, parts) < shutil.disk_usage(tempfile.gettempdir()).free
 
 
 @contextlib.contextmanager
@@ -40,7 +52,8 @@ def gathered(
     plan_memory(engine, design, levels, limit, folded)
     drops = open_drops(Split(settings.splitting.seed, 0.0) if folded else None)
     parts = list(itertools.chain(*drops))
-    if solver == "exact" or (solver == "auto" and levels <= limit):
+    is_exact = solver == "exact" or (solver == "auto" and levels <= limit)
+    if is_exact and not _repays_copy(design, parts, settings, engine):
         source = SourceDataset(design, engine, parts, limit)
         source.summarise()
         if solver == "exact" or source.moments.complete:

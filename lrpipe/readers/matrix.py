@@ -85,6 +85,10 @@ class MatrixPart:
     def single(self) -> bool:
         return all(array.dtype == np.float32 for array in self.arrays)
 
+    @property
+    def is_text(self) -> bool:
+        return False
+
     def blocks(self, tally: Tally, observe: Callable[[Batch], None] = lambda batch: None) -> Iterator[Block]:
         layout = self.design.layout
         arrays = [load_rows(array, self.start, self.stop) for array in self.arrays]

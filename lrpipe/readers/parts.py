@@ -15,6 +15,7 @@ from lrpipe.kernels.sampling import groups_of, hash_text
 from lrpipe.linalg.block import Block
 from lrpipe.readers.cells.converter import Converter
 from lrpipe.readers.table import Piece
+from lrpipe.readers.text.tables import TextPiece
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,10 @@ class Part(Protocol):
     def single(self) -> bool:
         """Whether its numbers are known to fit float32."""
 
+    @property
+    def is_text(self) -> bool:
+        """Whether it takes far longer to read again than a copy of its rows would."""
+
     def blocks(self, tally: Tally, observe: Callable[[Batch], None] = ...) -> Iterator[Block]:
         """The rows to learn from, with their folds if there is a split. The others are counted in `tally`."""
 
@@ -102,6 +107,10 @@ class SourcePart:
     @property
     def task_bytes(self) -> int:
         return self.piece.task_bytes(self.converter.columns) + memory.expression_bytes(self.rows, self.design.computed)
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.piece, TextPiece)
 
     def batches(self) -> Iterator[Batch]:
         for raw in self.piece.read(self.converter.columns):

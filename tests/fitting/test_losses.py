@@ -144,3 +144,20 @@ def test_scores_intervals_sql_and_the_report():
 def test_what_a_loss_does_not_go_with_is_refused_by_name(options):
     with pytest.raises(lrpipe.InputError, match=f'loss="huber" does not go with {next(iter(options))}'):
         lrpipe.fit(table(), target="y", loss="huber", **options)
+
+
+@pytest.mark.parametrize("rows", [60, 9000], ids=["in memory", "screened"])
+def test_the_median_of_each_group_is_numpys(rows, small_pilot):
+    frame = with_outliers(rows).assign(h=np.repeat(list("abc"), [2, 10, rows - 12]))
+    model = lrpipe.fit(frame, formula="y ~ h", loss="quantile")
+    np.testing.assert_allclose(model.predict(frame), frame.groupby("h").y.transform("median"), rtol=1e-9)
+
+
+@pytest.mark.parametrize("options", [{"loss": "quantile"}, {"family": "poisson", "errors": "robust"}], ids=str)
+def test_a_copy_of_long_text_gives_the_same_fit(options, small_pilot, monkeypatch):
+    path = write(with_outliers(25_001).eval("y = abs(y)"), "rows.csv")
+    reread = lrpipe.fit(path, formula="y ~ a + b", **options)
+    monkeypatch.setattr("lrpipe.data.gathering.COPIED_ROWS", 0)
+    copied = lrpipe.fit(path, formula="y ~ a + b", **options)
+    assert_same(copied, reread, 1e-7)
+    assert_same(copied.std_errors, reread.std_errors, 1e-6)

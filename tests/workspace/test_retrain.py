@@ -47,6 +47,19 @@ def test_twelve_months_of_flights_equal_a_fresh_run(flights):
     assert '"arr_delay" are about' in result["drops"]["reasons"]["2014-1.parquet"]
 
 
+def test_late_arrival_through_twelve_months_equals_a_fresh_fit(flights):
+    os.mkdir("data")
+    options = {"formula": "I(arr_delay > 15) ~ distance + hour + carrier + origin + dest", "family": "binomial"}
+    for month in range(1, 13):
+        flights.filter(month=month).write_parquet(f"data/2013-{month}.parquet")
+        result = retrain() if month > 1 else run(test_size=0, **options)
+        assert (result["status"], result["drops"]["added"]) == ("published", [f"2013-{month}.parquet"])
+    fresh = lrpipe.fit("data", **options)
+    assert result["model"]["separated"] == fresh.fitted.separated == ["dest[T.LEX]"]
+    ours, theirs = ({**each, "dest[T.LEX]": 0} for each in (result["model"]["coefficients"], fresh.coefficients))
+    assert_same(ours, theirs, 1e-7)
+
+
 def test_a_retrain_reads_only_the_new_drop(monkeypatch):
     start(5, alpha=0.1)
     opened, arrays = set(), StoredDrop.moments

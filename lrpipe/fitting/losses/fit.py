@@ -130,7 +130,7 @@ def _review(search: Search, family: Family, linear: Linear) -> tuple[bool, list[
         if family.scale > 2 * LEAST_SCALE * search.resolution:
             return True, []
         return False, [
-            "Half of the rows or more lie exactly on the fit, so Huber's scale is 0 and the others are outliers."
+            "Half of the rows or more lie exactly on the fit, so Huber's scale is 0 and the rest are outliers."
         ]
     checks = []
     has_spread = bandwidth(design.quantile, problem.moments.rows, residuals) > search.resolution

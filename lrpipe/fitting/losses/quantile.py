@@ -22,8 +22,8 @@ from lrpipe.linalg.linear import Linear
 
 # Where very many rows lie exactly on the fit, they cannot all be kept. A quadratic this narrow, as a share of a
 # typical residual, takes the place of their kink, so that sums can stand for them. The last step narrows it further.
-TIE_WIDTH = 1e-11
-LAST_NARROWING = 1e-3
+TIE_WIDTH = 1e-9
+LAST_NARROWING = 1e-4
 RARE = 100.0  # a row with this many times the leverage of a constant gets a wider kernel
 
 
@@ -116,7 +116,7 @@ def solve_quantile(search: Search, earlier: Linear | None) -> WorkingDataset:
         return _expansion(search, search.dataset, linear)
     share = search.problem.design.quantile
     scale = typical_size(search.residuals(linear), search.resolution) or search.resolution
-    kinks = Kinks(share - 1, share, max(TIE_WIDTH * scale, search.resolution))
+    kinks = Kinks(share - 1, share, max(TIE_WIDTH * scale, search.resolution) / min(share, 1 - share))
     move = search.first_move(earlier is not None) * scale
     for seed in range(MOST_PASSES):
         found = search.reduce(linear, kinks, 0.0, scale, move, seed)
