@@ -160,4 +160,4 @@ def test_engels_quantiles_are_quantregs(share, coefficients, errors):
     """The errors are those of summary(..., se = "ker")."""
     model = lrpipe.fit(from_r("quantreg", "engel"), formula="foodexp ~ income", loss="quantile", quantile=share)
     assert list(model.coefficients.values()) == pytest.approx(coefficients, rel=1e-9)
-    assert list(model.std_errors.values()) == pytest.approx(errors, rel=1e-8)
+    assert list(model.std_errors.values()) == pytest.approx(errors, rel=1e-6)

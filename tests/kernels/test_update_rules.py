@@ -5,6 +5,7 @@ import pytest
 
 from lrpipe.kernels import rls
 from lrpipe.kernels.coordinate_descent import coordinate_descent
+from lrpipe.kernels.likelihood import GAUSSIAN
 from lrpipe.kernels.sgd import stochastic_steps
 from lrpipe.online.learner import Learner
 from lrpipe.options.groups import Settings
@@ -29,8 +30,8 @@ def test_coordinate_descent_meets_the_conditions_of_the_optimum(l1, l2):
 def descend(X, y, weights, batch, implicit, ridge):
     """Two columns are dense and two are slots. Returns theta, its total over the updates, and the costs."""
     theta, total, costs = np.zeros(4), np.zeros(4), np.empty(len(y))
-    rows = np.column_stack([X[:, :2], y]), np.tile([2, 3], (len(y), 1)), X[:, 2:].copy(), weights
-    stochastic_steps(*rows, (1.0, 20.0, 1.0), batch, implicit, ridge, np.zeros(4), theta, 1, total, costs)
+    rows = np.column_stack([X[:, :2], y]), np.tile([2, 3], (len(y), 1)), X[:, 2:].copy(), np.empty(0), weights
+    stochastic_steps(*rows, GAUSSIAN, 0.0, (1.0, 20.0, 1.0), batch, implicit, ridge, np.zeros(4), theta, 1, total, costs)
     return theta, total, costs
 
 
@@ -54,14 +55,14 @@ def test_an_implicit_step_takes_the_gradient_where_it_lands():
     theta = np.zeros(4)
     for t, (row, target) in enumerate(zip(X, y)):
         theta = np.linalg.solve((20 + t) * np.eye(4) + np.outer(row, row), (20 + t) * theta + row * target)
-    np.testing.assert_allclose(descend(X, y, np.empty(0), 1, 1.0, np.empty(0))[0], theta, rtol=1e-10)
+    np.testing.assert_allclose(descend(X, y, np.ones(1), 1, 1.0, np.empty(0))[0], theta, rtol=1e-10)
 
 
 def learn(kernel, X, y):
     learner = Learner(Settings.of({"half_life": 1e300}))
     slots = np.tile([learner.slot((str(j), None), True) for j in range(X.shape[1])], (len(y), 1))
     values = np.column_stack([X, y])
-    kernel(values, slots, learner.core_cells, learner.term_cells)
+    kernel(values, slots, np.empty(0), learner.core_cells, learner.term_cells)
     return learner, values[:, -1]
 
 

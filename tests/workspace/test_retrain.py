@@ -54,10 +54,11 @@ def test_late_arrival_through_twelve_months_equals_a_fresh_fit(flights):
         flights.filter(month=month).write_parquet(f"data/2013-{month}.parquet")
         result = retrain() if month > 1 else run(test_size=0, **options)
         assert (result["status"], result["drops"]["added"]) == ("published", [f"2013-{month}.parquet"])
-    fresh = lrpipe.fit("data", **options)
-    assert result["model"]["separated"] == fresh.fitted.separated == ["dest[T.LEX]"]
-    ours, theirs = ({**each, "dest[T.LEX]": 0} for each in (result["model"]["coefficients"], fresh.coefficients))
-    assert_same(ours, theirs, 1e-7)
+    assert result["model"]["baselines"]["dest"] == "ALB"  # January has no flight to ABQ
+    fresh = lrpipe.fit("data", formula=options["formula"].replace("dest", "relevel(dest, 'ALB')"), family="binomial")
+    theirs = {name.replace("relevel(dest, 'ALB')", "dest"): value for name, value in fresh.coefficients.items()}
+    assert result["model"]["separated"] == ["dest[T.LEX]"]
+    assert_same(*({**each, "dest[T.LEX]": 0} for each in (result["model"]["coefficients"], theirs)), 1e-7)
 
 
 def test_a_retrain_reads_only_the_new_drop(monkeypatch):
