@@ -64,7 +64,9 @@ def announce(outcome: Outcome) -> Any:
         block = "\n".join(f"    {line}" for line in summary.split("\n"))
         create_markdown_artifact(block, f"{key}-summary", f"Summary of version {record.version}")
         metrics = {"version": record.version, "training rows": outcome.model.rows, "training rmse": outcome.model.rmse}
-        metrics |= {f"test {name}": value for name, value in msgspec.to_builtins(record.test or {}).items()}
+        scores = msgspec.to_builtins(record.test or {})
+        scores |= {f"original {name}": value for name, value in scores.pop("original", {}).items()}
+        metrics |= {f"test {name}": value for name, value in scores.items()}
         table = [{"metric": name, "value": value} for name, value in metrics.items()]
         create_table_artifact(table, f"{key}-metrics", f"Metrics of version {record.version}")
     name = "Held" if outcome.status == "held" else "Quarantined" if outcome.quarantined else "Completed"

@@ -104,11 +104,12 @@ def score(
     keep: list[str] | None = None,
     interval: float | None = None,
     scheduler: str | None = None,
+    scale: str | None = None,
 ) -> dict[str, Any]:
     """Write predictions for `data` with a model file or a workspace's live version."""
 
     def predict() -> dict[str, Any]:
-        return lrpipe.load(model).predict_to(data, out, keep or (), interval, scheduler=scheduler)
+        return lrpipe.load(model).predict_to(data, out, keep or (), interval, scheduler=scheduler, scale=scale)
 
     with notes_logged():
         return announce_predictions(_retried("Predict", predict)())

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.3.0"
 __all__ = [
+    "Backtest",
     "InputError",
     "LinearRegression",
     "LogisticRegression",
     "Model",
     "OnlineRegressor",
+    "backtest",
     "fit",
     "load",
     "stored_rows",
@@ -17,11 +19,14 @@ __all__ = [
 
 if TYPE_CHECKING:
     from lrpipe.api import Model, fit, load, stored_rows
+    from lrpipe.backtests import Backtest, backtest
     from lrpipe.errors import InputError
     from lrpipe.estimator import LinearRegression, LogisticRegression
     from lrpipe.online.regressor import OnlineRegressor
 
 _HOMES = {
+    "Backtest": "backtests",
+    "backtest": "backtests",
     "InputError": "errors",
     "LinearRegression": "estimator",
     "LogisticRegression": "estimator",

@@ -1,7 +1,7 @@
 """The Python interface: fit, load, and what a model can do."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,19 +18,21 @@ from lrpipe.design.encoder import Tally
 from lrpipe.errors import InputError, counted
 from lrpipe.fitting.scores import evaluate_data
 from lrpipe.linalg.block import Block
+from lrpipe.model import effects, hypotheses
 from lrpipe.model.fitted import MODEL_FORMAT, MODEL_VERSION, Fitted, decode_stored, encode_stored, format_of
-from lrpipe.model.output import refuse_overwrite, urls_of, write_bad_rows, write_predictions
+from lrpipe.model.output import note_bad_rows, refuse_overwrite, urls_of, write_predictions
 from lrpipe.model.predict import Predicting, Remarks
-from lrpipe.model.record import Scores
 from lrpipe.model.sql import to_sql
+from lrpipe.model.sums import Scores
 from lrpipe.online.learner import ONLINE_FORMAT, Learner
-from lrpipe.options.groups import GROUP_OF, READING, RESOURCES, RUN_ONLY, Reading, Settings, flag
+from lrpipe.options.groups import BACKTEST_ONLY, GROUP_OF, READING, RESOURCES, RUN_ONLY, Reading, Settings, flag
 from lrpipe.options.parsing import given_options, make_settings
-from lrpipe.readers.files import BAD_ROWS_NAME
 from lrpipe.readers.origins import origins_of
 from lrpipe.readers.parts import task_bytes_of
+from lrpipe.readers.types.filters import with_filter
 from lrpipe.readers.types.planner import with_notation
-from lrpipe.report.facts import coefficient_rows, convergence
+from lrpipe.report.coefficients import coefficient_rows
+from lrpipe.report.facts import convergence
 from lrpipe.report.terminal import model_summary
 from lrpipe.workspace.folder import MODEL, Workspace
 
@@ -49,7 +51,8 @@ class Model:
 
     Methods that take `data` accept a file, folder, glob or URL, a list of those, or a pandas, Polars
     or Arrow table. Their `options` are those for reading files, and memory, threads and scheduler.
-    Those that predict also take scale="link", for the linear predictor of a family.
+    Those that predict also take scale="link", for the linear predictor of a family, or scale="original",
+    for the expected value of a transformed target in its own units.
     """
 
     fitted: Fitted
@@ -73,6 +76,37 @@ class Model:
         numeric = dict.fromkeys(("estimate", "std_error", "t", "p", "lower", "upper"), pl.Float64)
         rows = [vars(row) for row in coefficient_rows(self.fitted, level=level)]
         return pl.DataFrame(rows, schema={"term": pl.String, **numeric, "aliased": pl.Boolean})
+
+    def covariance(self) -> pl.DataFrame:
+        """Of the coefficients: a column `term`, and one for each term. Null for a term without a standard error."""
+        names = list(self.coefficients)
+        matrix = pl.DataFrame(dict(zip(names, hypotheses.covariance(self.fitted))), nan_to_null=True)
+        return matrix.insert_column(0, pl.Series("term" if "term" not in names else "(term)", names, pl.String))
+
+    def test(self, *hypothesis: str | Sequence[str]) -> hypotheses.Test:
+        """The Wald test that linear equations such as "a = b" all hold, or that a named feature has no effect."""
+        texts = [text for each in hypothesis for text in ([each] if isinstance(each, str) else each)]
+        return hypotheses.wald_test(self.fitted, texts)
+
+    def anova(self) -> pl.DataFrame:
+        """The Wald test of each term of the formula, of type II: `term`, `df`, `statistic` and `p`."""
+        rows = [(test.hypothesis, test.df, test.statistic, test.p) for test in hypotheses.anova(self.fitted)]
+        schema = {"term": pl.String, "df": pl.Float64, "statistic": pl.Float64, "p": pl.Float64}
+        return pl.DataFrame(rows, schema, orient="row")
+
+    def effect(
+        self,
+        feature: str,
+        values: Sequence[Any] | None = None,
+        at: Mapping[str, Any] | None = None,
+        level: float = 0.95,
+        scale: str | None = None,
+    ) -> pl.DataFrame:
+        """The prediction in the target's units along one feature: that feature, `prediction`, `lower` and `upper`.
+
+        Unless `at` gives them values, other numbers are at their means and categories at their commonest levels.
+        """
+        return effects.effect(self.fitted, feature, values, at or {}, level, scale)
 
     def summary(self) -> str:
         """R's summary table, with every term."""
@@ -115,12 +149,14 @@ class Model:
 
             return with_notation(origins, noted, settings.reading, engine, under)
 
-    def _predictions(self, data: Any, interval: float | None, options: dict[str, Any]) -> pl.DataFrame:
+    def _predictions(
+        self, data: Any, interval: float | None, options: dict[str, Any], residuals: bool = False
+    ) -> pl.DataFrame:
         scale = options.pop("scale", None)
-        predicting = Predicting(self.fitted, interval, scale)
+        predicting = Predicting(self.fitted, interval, scale, residuals)
 
         def predict(fitted: Fitted, origins: list[Any], reading: Reading, engine: Engine) -> pl.DataFrame:
-            parts = Predicting(fitted, interval).parts(origins, reading, (), engine)
+            parts = Predicting(fitted, interval, residuals=residuals).parts(origins, reading, (), engine)
             results = engine.map(predicting.collect, parts, task_bytes_of(parts))
             self._remark(predicting, Remarks.sum([remarks for _, remarks in results]), origins)
             return pl.concat([predicting.empty(()), *(frame for frames, _ in results for frame in frames)])
@@ -129,8 +165,8 @@ class Model:
 
     def _remark(self, predicting: Predicting, remarks: Remarks, origins: list[Any]) -> None:
         predicting.remark()
-        _write_bad_rows(remarks.tally, origins)
-        for line in remarks.lines(self.fitted):
+        note_bad_rows(remarks.tally, origins)
+        for line in remarks.lines():
             progress.note(line)
 
     def predict(self, data: Any, **options: Any) -> Array:
@@ -141,15 +177,20 @@ class Model:
         """Columns `prediction`, `lower` and `upper`."""
         return self._predictions(data, level, options)
 
+    def residuals(self, data: Any, **options: Any) -> Array:
+        """The target less its prediction for each row, in order; NaN for a row that lacks either."""
+        return self._predictions(data, None, options, residuals=True)["residual"].to_numpy(writable=True)
+
     def predict_to(
         self, data: Any, out: Path, keep: Sequence[str] = (), interval: float | None = None, **options: Any
     ) -> dict[str, Any]:
         """Stream predictions to a CSV or Parquet file, with the columns in `keep`. Returns counts of rows."""
         url = storage.absolute(out)
         scale = options.pop("scale", None)
+        residuals = bool(options.pop("residuals", False))
 
         def write(fitted: Fitted, origins: list[Any], reading: Reading, engine: Engine) -> Remarks:
-            predicting = Predicting(fitted, interval, scale)
+            predicting = Predicting(fitted, interval, scale, residuals)
             remarks = write_predictions(predicting, origins, reading, keep, url, engine, self.sources)
             self._remark(predicting, remarks, origins)
             return remarks
@@ -165,17 +206,21 @@ class Model:
             "out": url,
         }
 
-    def evaluate(self, data: Any, **options: Any) -> Scores:
-        """Rows, RMSE, MAE and R² on labelled data, after the model's own filter."""
+    def evaluate(self, data: Any, where: str | None = None, **options: Any) -> Scores:
+        """Rows, RMSE, MAE and R² on labelled data, after the model's own filter or else after `where`."""
 
         def score(fitted: Fitted, origins: list[Any], reading: Reading, engine: Engine) -> tuple[Scores, Tally]:
+            if where is not None:
+                settings = self._settings(options)
+                filtered = with_filter(fitted.design, fitted.settings.columns, where, origins, settings, engine)
+                fitted = replace(fitted, design=filtered)
             scores, tally = evaluate_data(fitted, origins, reading, engine)
-            _write_bad_rows(tally, origins)
+            note_bad_rows(tally, origins)
             return scores, tally
 
         scores, tally = self._on(data, options, score, distinct=True)
         design = self.fitted.design
-        if design.where:
+        if design.where and where is None:
             progress.note(f"The model's own --where applies: {design.where.name}")
         if tally.unseen:
             progress.note(f"{counted(tally.unseen, 'row')} had a level not seen in training, and got its mean effect.")
@@ -200,12 +245,6 @@ class Model:
         storage.replace(url, content, mode_for(url, self.sources))
 
 
-def _write_bad_rows(tally: Tally, origins: list[Any]) -> None:
-    if tally.bad_rows:
-        url = storage.absolute(BAD_ROWS_NAME)
-        write_bad_rows(tally, url, mode_for(url, urls_of(origins)))
-
-
 class _Text(str):
     """Shows as itself at a prompt, not in quotes."""
 
@@ -221,15 +260,16 @@ def fit(data: Any, *, out: Path | None = None, report: Path | None = None, **opt
     """
     from lrpipe.fitting.from_sources import fit_sources  # the solvers bring SciPy, which predicting can do without
 
-    for name in given_options(options).keys() & set(RUN_ONLY):
-        raise InputError(f"{flag(name)} belongs to `lrpipe run`. `fit` learns from all rows, and holds none out.")
+    for name in given_options(options).keys() & {*RUN_ONLY, *BACKTEST_ONLY}:
+        owner = "backtest" if name in BACKTEST_ONLY else "run"
+        raise InputError(f"{flag(name)} belongs to `lrpipe {owner}`. `fit` learns from all rows, and holds none out.")
     settings = make_settings(options)
     with start_engine(settings.resources) as engine:
         origins = origins_of(data, engine, distinct=True)
         for path in filter(None, (out, report)):
             refuse_overwrite(storage.absolute(path), origins)
         result = fit_sources(origins, settings, engine)
-    _write_bad_rows(result.dataset.tally, origins)
+    note_bad_rows(result.dataset.tally, origins)
     model = Model(result.model, result.seconds, urls_of(origins))
     if out:
         model.save(out)

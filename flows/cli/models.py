@@ -11,8 +11,9 @@ from msgspec import json, to_builtins
 import lrpipe
 from lrpipe.compute import progress, storage
 from lrpipe.errors import counted, printable
-from lrpipe.options.groups import READING, RUN_ONLY
+from lrpipe.options.groups import GROUP_OF, NOT_IN_BACKTEST, READING, RUN_ONLY
 
+from .explanations import summary
 from .options import TRAINING, as_json, config, example, settings_options
 
 STDIN = "/dev/stdin"
@@ -42,6 +43,17 @@ def fit(data: tuple[str, ...], out: str | None, as_json: bool, **options: Any) -
     click.echo(json.encode(model.to_dict()) if as_json else model_summary(model.fitted, after=["", printable(step)]))
 
 
+@click.command(epilog=example("lrpipe backtest trips/ --target tip --time pickup --every month"))
+@data_argument
+@settings_options(name for name in GROUP_OF if name not in NOT_IN_BACKTEST)
+@config
+@as_json
+def backtest(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Score each period by a fit to the ones before it."""
+    result = lrpipe.backtest(data, **options)
+    click.echo(json.encode(result.to_dict()) if as_json else repr(result))
+
+
 @click.command(epilog=example("lrpipe predict ws new.csv --keep trip_id --interval 0.95 --out tips.csv"))
 @model_argument
 @data_argument
@@ -50,7 +62,12 @@ def fit(data: tuple[str, ...], out: str | None, as_json: bool, **options: Any) -
 @click.option(
     "--interval", type=float, metavar="LEVEL", help="Such as 0.95. With a family or a loss, it is one for the fit."
 )
-@click.option("--scale", type=click.Choice(["link"]), help="Write a family's linear predictor, not its mean.")
+@click.option(
+    "--scale",
+    type=click.Choice(["link", "original"]),
+    help="A family's linear predictor, or a transformed target's expected value in its own units.",
+)
+@click.option("--residuals", is_flag=True, help="Also write the target less its prediction.")
 @settings_options(USING)
 @as_json
 def predict(model: str, data: tuple[str, ...], out: str, keep: str, as_json: bool, **options: Any) -> None:
@@ -67,32 +84,24 @@ def predict(model: str, data: tuple[str, ...], out: str, keep: str, as_json: boo
 @click.command(epilog=example("lrpipe evaluate ws trips-2024-01.parquet"))
 @model_argument
 @data_argument
+@click.option("--where", metavar="EXPR", help="Score these rows, whatever the model's own filter is.")
 @settings_options(USING)
 @as_json
-def evaluate(model: str, data: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def evaluate(model: str, data: tuple[str, ...], where: str | None, as_json: bool, **options: Any) -> None:
     """Score a model on labelled data."""
-    from lrpipe.report.facts import number, own_scores
+    from lrpipe.report.facts import in_own_units, number, own_scores
 
     loaded = lrpipe.load(model)
-    scores = loaded.evaluate(data, **options)
+    scores = loaded.evaluate(data, where, **options)
     design = loaded.fitted.design
-    scope = {"target": design.target.name, "where": design.where and design.where.name}
+    scope = {"target": design.target.name, "where": where or (design.where and design.where.name)}
     text = (
         f"{counted(scores.rows, 'row')}: RMSE {number(scores.rmse)}, MAE {number(scores.mae)}, "
-        f"R² {number(scores.r2)}. Predicting the training mean gives RMSE {number(scores.baseline_rmse)}."
+        f"R² {number(scores.r2)}. Predicting the training mean gives RMSE {number(scores.baseline_rmse)}"
     )
     if not design.family.is_squared:
-        text = f"{counted(scores.rows, 'row')}: {own_scores(loaded.fitted, scores)}."
-    click.echo(json.encode(to_builtins(scores) | scope) if as_json else text)
-
-
-@click.command(epilog=example("lrpipe summary ws"))
-@model_argument
-@as_json
-def summary(model: str, as_json: bool) -> None:
-    """Show a model's whole coefficient table."""
-    loaded = lrpipe.load(model)
-    click.echo(json.encode(loaded.to_dict()) if as_json else loaded.summary())
+        text = f"{counted(scores.rows, 'row')}: {own_scores(loaded.fitted, scores)}"
+    click.echo(json.encode(to_builtins(scores) | scope) if as_json else f"{text}{in_own_units(scores)}.")
 
 
 @click.command(epilog=example("lrpipe export ws --to sql > model.sql"))
@@ -126,4 +135,4 @@ def online(state: str, start: str | None, save_every: float, **options: Any) -> 
         progress.note(f"Skipped {counted(bad, 'bad line')} in all.")
 
 
-COMMANDS = [fit, predict, evaluate, summary, export, online]
+COMMANDS = [fit, backtest, predict, evaluate, summary, export, online]

@@ -8,11 +8,11 @@ from typing import Any, Literal, TypeVar
 import click
 import msgspec
 
-from lrpipe.options.groups import DEFAULTS, GROUP_OF, HINTS, flag
+from lrpipe.options.groups import BACKTEST_ONLY, DEFAULTS, GROUP_OF, HINTS, flag
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-TRAINING = tuple(GROUP_OF)
+TRAINING = tuple(name for name in GROUP_OF if name not in BACKTEST_ONLY)
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 config = click.option("--config", metavar="FILE", help="A TOML file of options. Flags win.")
@@ -36,7 +36,7 @@ def _option(name: str) -> Callable[[F], F]:
         extra = {"type": click.Choice(typing.get_args(literal))}
     if name == "derive":
         extra |= {"multiple": True, "callback": lambda context, option, values: values or None}
-    elif meta.title in ("A,B", "N,M"):
+    elif meta.title in ("A,B", "A,B|all", "N,M"):
         extra |= {"multiple": True, "callback": lambda context, option, values: ",".join(values) if values else None}
     elif name == "threads":
         extra["callback"] = _limit_threads

@@ -1,14 +1,14 @@
 """What every fit, fold, curve and score is computed on."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Generic, TypeVar
 
 import numpy as np
 
 from lrpipe.compute.engine import Engine
-from lrpipe.data.reducers import ByFold, MomentsOf, RandomRows, Reducer, Together, in_fold_order
+from lrpipe.data.reducers import ByFold, Mapped, MomentsOf, RandomRows, Reducer, Together, in_fold_order
 from lrpipe.design.design import Design
 from lrpipe.design.encoder import Tally
 from lrpipe.linalg.block import Block
@@ -26,6 +26,10 @@ def pilot_rows(design: Design) -> int:
     return min(PILOT_ROWS, PILOT_CELLS // (design.layout.width + design.layout.code_width))
 
 
+def scaled(folds: Folds, discount: float) -> dict[int, Moments]:
+    return {fold: moments.scaled(discount) for fold, moments in folds.items()}
+
+
 class Dataset:
     """Rows as a design encodes them, known by their moments. This base has nothing more, and so allows no pass.
 
@@ -33,6 +37,7 @@ class Dataset:
     """
 
     has_rows = False
+    is_in_memory = False
     passes = 0  # over the rows, besides the one for the moments
     sample: Block | None = None  # some of its rows, drawn uniformly
     drawn: Block | None = None  # the same for `pilot`, once there are any
@@ -49,10 +54,14 @@ class Dataset:
         assert self._folds is not None
         return self._folds
 
+    @property
+    def moments_of(self) -> MomentsOf:
+        return MomentsOf(self.limit, self.design.splines)
+
     @functools.cached_property
     def moments(self) -> Moments:
         """Of all its folds together."""
-        folds = list(self.folds.values()) or [MomentsOf(self.limit).of(Block.empty(self.design.layout))]
+        folds = list(self.folds.values()) or [self.moments_of.of(Block.empty(self.design.layout))]
         return merge_moments(folds, self.limit)
 
     def reduce(self, label: str, reducer: Reducer[S]) -> S:
@@ -82,11 +91,13 @@ class Dataset:
 
     def summary(self, rooted: bool = False) -> "Dataset":
         """Only its moments. If `rooted`, a pass adds their QR factors, which keep the digits that products lose."""
-        return self._known_by(self.reduce("QR", ByFold(MomentsOf(self.limit, True))) if rooted else self.folds)
+        return self._known_by(
+            self.reduce("QR", ByFold(replace(self.moments_of, rooted=True))) if rooted else self.folds
+        )
 
     def plus(self, folds: Folds) -> "Dataset":
         """The moments of its rows and of further ones."""
-        return self._known_by(ByFold(MomentsOf(self.limit)).merge([dict(self.folds), dict(folds)]))
+        return self._known_by(ByFold(self.moments_of).merge([dict(self.folds), dict(folds)]))
 
     def _known_by(self, folds: Folds) -> "Dataset":
         return Dataset(self.design, self.engine, self.limit, folds)
@@ -96,6 +107,7 @@ class InMemoryDataset(Dataset):
     """Some rows of another data set, as one block."""
 
     has_rows = True
+    is_in_memory = True
 
     def __init__(self, of: Dataset, block: Block) -> None:
         super().__init__(of.design, of.engine, of.limit)
@@ -105,7 +117,7 @@ class InMemoryDataset(Dataset):
     @property
     def folds(self) -> Folds:
         if self._folds is None:
-            self._folds = self.reduce("Moments", ByFold(MomentsOf(self.limit))) if len(self.block) else {}
+            self._folds = self.reduce("Moments", ByFold(self.moments_of)) if len(self.block) else {}
         return self._folds
 
     def reduce(self, label: str, reducer: Reducer[S]) -> S:
@@ -121,6 +133,43 @@ class InMemoryDataset(Dataset):
             rows = self.block.take(np.flatnonzero(np.isin(own, list(key))))
             self._selections[key] = InMemoryDataset(self, replace(rows, folds=None))
         return self._selections[key]
+
+
+class Recast(Dataset):
+    """The rows of another data set under another design, or after a `transform` that filters or reweights them."""
+
+    has_rows = True
+
+    def __init__(
+        self,
+        rows: Dataset,
+        design: Design,
+        transform: Callable[[Block], Block] | None = None,
+        folds: Folds | None = None,
+    ) -> None:
+        super().__init__(design, rows.engine, rows.limit, folds)
+        self._rows = rows
+        self._transform = transform
+        self.tally = rows.tally
+        if transform is None:
+            self.sample = rows.sample
+            self.drawn = rows.drawn
+
+    @property
+    def folds(self) -> Folds:
+        if self._folds is None:
+            self._folds = self.reduce("Moments", ByFold(self.moments_of))
+        return self._folds
+
+    def reduce(self, label: str, reducer: Reducer[S]) -> S:
+        before = self._rows.passes
+        state = self._rows.reduce(label, Mapped(self._transform, reducer) if self._transform else reducer)
+        self.passes += self._rows.passes - before
+        return state
+
+    def select(self, folds: Collection[int]) -> "Recast":
+        own = {fold: moments for fold, moments in self.folds.items() if fold in folds}
+        return Recast(self._rows.select(folds), self.design, self._transform, own)
 
 
 class Accompanied(Dataset, Generic[T]):

@@ -14,12 +14,13 @@ from lrpipe.data.dataset import Folds
 from lrpipe.data.profile import Period
 from lrpipe.data.reducers import Reducer, S, accumulated
 from lrpipe.data.zarr_arrays import DamagedChunk, ZarrRows
-from lrpipe.design.encoder import Tally
+from lrpipe.design.encoder import Span, Tally
 from lrpipe.errors import InputError, printable
 from lrpipe.kernels.sampling import GROUPS
 from lrpipe.linalg.block import Block, Layout
 from lrpipe.linalg.labels import Labels
 from lrpipe.linalg.moments import Moments
+from lrpipe.linalg.splines import NO_SPLINES, Splines
 
 COMPLETE = "drop.json"
 NO_LABELS = Labels()
@@ -34,6 +35,7 @@ class Contents(msgspec.Struct, frozen=True):
     dropped: dict[str, int] = {}
     missing: dict[str, int] = {}
     period: Period | None = None
+    spans: dict[str, Span] = {}
 
     @property
     def rows(self) -> int:
@@ -46,7 +48,7 @@ class Contents(msgspec.Struct, frozen=True):
 
     @property
     def tally(self) -> Tally:
-        return Tally(Counter(self.dropped), Counter(self.missing))
+        return Tally(Counter(self.dropped), Counter(self.missing), spans=dict(self.spans))
 
 
 class DamagedDrop(InputError):
@@ -57,8 +59,12 @@ def pack_folds(folds: Folds) -> dict[str, Array]:
     return {name: array for fold, moments in folds.items() for name, array in moments.to_arrays(f"{fold}.").items()}
 
 
-def unpack_folds(layout: Layout, arrays: dict[str, Array], folds: Sequence[int] = range(GROUPS)) -> dict[int, Moments]:
-    stored = {fold: Moments.from_arrays(layout, arrays, f"{fold}.") for fold in folds if f"{fold}.header" in arrays}
+def unpack_folds(
+    layout: Layout, arrays: dict[str, Array], folds: Sequence[int] = range(GROUPS), splines: Splines = NO_SPLINES
+) -> dict[int, Moments]:
+    stored = {
+        fold: Moments.from_arrays(layout, arrays, f"{fold}.", splines) for fold in folds if f"{fold}.header" in arrays
+    }
     return {fold: moments for fold, moments in stored.items() if moments.rows}
 
 

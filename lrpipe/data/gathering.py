@@ -7,10 +7,10 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 
 from lrpipe.compute.engine import Engine
-from lrpipe.compute.memory import column_limit
+from lrpipe.compute.memory import column_limit, memory_for_moments
 from lrpipe.compute.temporary import temporary_folder
 from lrpipe.data.copying import copy_of
-from lrpipe.data.dataset import Dataset
+from lrpipe.data.dataset import Dataset, Recast
 from lrpipe.data.drop import StoredDrop
 from lrpipe.data.pool import Pool
 from lrpipe.data.source import SourceDataset
@@ -18,6 +18,7 @@ from lrpipe.data.store import Shuffle, check_disk, store_drops, stored_bytes
 from lrpipe.data.stored import StoredDataset
 from lrpipe.design.design import Design
 from lrpipe.design.encoder import Tally
+from lrpipe.design.knots import splines_from
 from lrpipe.errors import InputError
 from lrpipe.linalg.block import block_rows
 from lrpipe.options.groups import Settings
@@ -36,7 +37,7 @@ def plan_memory(engine: Engine, design: Design, levels: int, limit: int, folded:
 def _repays_copy(design: Design, parts: Sequence[Part], settings: Settings, engine: Engine) -> bool:
     """Whether several passes would parse text again, and there is a place for a copy instead."""
     rows = sum(part.rows for part in parts if part.is_text)
-    if design.is_least_squares or rows < COPIED_ROWS or not engine.local:
+    if design.is_one_pass or rows < COPIED_ROWS or not engine.local:
         return False
     scratch = settings.resources.scratch
     return bool(scratch) or 4 * stored_bytes(design.layout, parts) < shutil.disk_usage(tempfile.gettempdir()).free
@@ -52,11 +53,12 @@ def gathered(
     plan_memory(engine, design, levels, limit, folded)
     drops = open_drops(Split(settings.splitting.seed, 0.0) if folded else None)
     parts = list(itertools.chain(*drops))
-    is_exact = solver == "exact" or (solver == "auto" and levels <= limit)
+    needs_moments = solver == "exact" or bool(design.smooths)
+    is_exact = needs_moments or (solver == "auto" and levels <= limit)
     if is_exact and not _repays_copy(design, parts, settings, engine):
         source = SourceDataset(design, engine, parts, limit)
         source.summarise()
-        if solver == "exact" or source.moments.complete:
+        if needs_moments or source.moments.complete:
             yield source
             return
     with temporary_folder(settings.resources.scratch) as folder:
@@ -66,6 +68,30 @@ def gathered(
         else:
             check_disk(stored_bytes(design.layout, parts), folder)
             yield copy_of(SourceDataset(design, engine, parts, limit), folder)
+
+
+def with_knots(dataset: Dataset) -> Dataset:
+    """The same rows, with the splines of their smooths placed by a sample."""
+    design = dataset.design
+    if not design.smooths or not dataset.moments.rows:
+        return dataset
+    design = design.with_splines(splines_from(design, dataset.pilot().block))
+    plan_splines(dataset.engine, design, dataset.moments.basis.size, dataset.limit, folded=False)
+    recast = Recast(dataset.nearest(), design)
+    recast.tally = dataset.tally
+    recast.sample = dataset.sample
+    return recast
+
+
+def plan_splines(engine: Engine, design: Design, columns: int, limit: int, folded: bool) -> None:
+    """`columns` are those of the basis without the splines."""
+    columns += design.splines.size
+    if columns > limit:
+        raise InputError(
+            f"With its smooths the model has {columns:,} columns, which needs --memory "
+            f"{memory_for_moments(columns, folded)}. Raise it, or use fewer smooths, knots or levels."
+        )
+    plan_memory(engine, design, columns - design.layout.numeric, limit, folded)
 
 
 def _shuffled(design: Design, drops: Drops, limit: int, engine: Engine, folder: str) -> StoredDataset:

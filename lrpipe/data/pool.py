@@ -1,16 +1,18 @@
 """Stored drops taken together, with the merged moments and samples that spare a retrain from reading them."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from lrpipe.arrays import Array, as_json, from_json
-from lrpipe.compute.engine import Engine
+from lrpipe.arrays import Array, as_json, from_json, pack, unpack
+from lrpipe.compute import storage
+from lrpipe.compute.engine import Engine, Serial
 from lrpipe.compute.memory import CHUNK_TASK_BYTES
 from lrpipe.data.dask_arrays import Slice, StoredBlock, block_tasks, in_blocks, slices_of
-from lrpipe.data.dataset import Folds
+from lrpipe.data.dataset import Folds, scaled
 from lrpipe.data.drop import StoredDrop, pack_folds, unpack_folds
 from lrpipe.data.reducers import ByFold, MomentsOf, accumulated
 from lrpipe.design.design import Design
@@ -18,11 +20,13 @@ from lrpipe.kernels.sampling import FOLDS, GROUPS, TEST, hash_text
 from lrpipe.linalg.block import Block, Layout
 from lrpipe.linalg.labels import Labels
 from lrpipe.linalg.moments import Moments
+from lrpipe.linalg.splines import Splines
 
 TRAINING = tuple(range(FOLDS))
 HELD_OUT = (TEST,)
 SAMPLE_ROWS = {TRAINING: 20_000, HELD_OUT: 200_000}
 SAMPLE_CELLS = 4_400_000
+LARGE_DROP = 2_000_000  # rows: a pass over so many is worth all threads
 GOLDEN_RATIO = 0.6180339887498949
 
 
@@ -51,6 +55,7 @@ class Totals:
     discounts: Array  # (drops,)
     folds: Folds
     samples: dict[tuple[int, ...], Sample]  # of the training rows, and of the held-out ones
+    splines: Splines  # that the moments have
 
     def to_arrays(self) -> dict[str, Array]:
         arrays = {"keys": as_json(self.keys), "factors": self.discounts} | pack_folds(self.folds)
@@ -62,13 +67,19 @@ class Totals:
         return arrays
 
     @classmethod
-    def from_arrays(cls, layout: Layout, arrays: dict[str, Array]) -> "Totals":
+    def from_arrays(cls, layout: Layout, arrays: dict[str, Array], splines: Splines) -> "Totals":
         samples = {}
         for side, folds in enumerate(SAMPLE_ROWS):
             labels = Labels.from_lists(from_json(arrays[f"{side}.labels"]))
             block = Block(layout, (arrays[f"{side}.values"],), arrays[f"{side}.codes"], labels)
             samples[folds] = Sample(block, arrays[f"{side}.counts"])
-        return cls(from_json(arrays["keys"]), arrays["factors"], unpack_folds(layout, arrays), samples)
+        return cls(
+            from_json(arrays["keys"]),
+            arrays["factors"],
+            unpack_folds(layout, arrays, splines=splines),
+            samples,
+            splines,
+        )
 
 
 class Pool:
@@ -103,7 +114,9 @@ class Pool:
         self._dither = (salts[:, None] + np.arange(GROUPS) * GOLDEN_RATIO) % 1
 
     def _begins_with(self, earlier: Totals) -> bool:
-        if earlier.keys != [drop.key for drop in self.drops[: len(earlier.keys)]]:
+        if earlier.splines != self.design.splines or earlier.keys != [
+            drop.key for drop in self.drops[: len(earlier.keys)]
+        ]:
             return False
         ours = self.discounts[: len(earlier.keys)]
         return np.allclose(ours, earlier.discounts * ours.max() / earlier.discounts.max(), 1e-12, 1e-300)
@@ -128,29 +141,27 @@ class Pool:
         if self._folds is None:
             self._folds = self._merged_folds()
             if _could_be_complete(self._folds, self.limit):
-                blocks = in_blocks(self.slices(range(GROUPS), 0, 1), self.design.layout)
-                reducer = ByFold(MomentsOf(self.limit))
-                tasks = block_tasks(blocks, self.design.layout)
-                self._folds = self.engine.reduce_nodes(reducer.of, tasks, reducer.merge, CHUNK_TASK_BYTES)
+                reducer = MomentsOf(self.limit, self.design.splines)
+                self._folds = _read_folds(self.slices(range(GROUPS), 0, 1), reducer, self.engine)
         return self._folds
 
     def _merged_folds(self) -> Folds:
         """Only the drops that the earlier totals lack are read."""
-        reducer = ByFold(MomentsOf(self.limit))
+        reducer = MomentsOf(self.limit, self.design.splines)
+        merge = ByFold(reducer).merge
         known = len(self._earlier.keys) if self._earlier else 0
         states = []
         if self._earlier:
-            states.append(
-                _discounted(self._earlier.folds, self.discounts[:known].max() / self._earlier.discounts.max())
-            )
-        if new := list(zip(self.drops, self.discounts.tolist()))[known:]:
+            states.append(scaled(self._earlier.folds, self.discounts[:known].max() / self._earlier.discounts.max()))
+        new = list(zip(self.drops, self.discounts.tolist()))[known:]
+        if len(new) == 1 or (reducer.splines and new and self.counts[known:].sum() > LARGE_DROP * len(new)):
+            states.append(_total(reducer, self.engine, new))
+        elif new:
             # A tree keeps many drops' moments waiting, so wide ones go into one running total instead.
-            in_turn = len(new) == 1 or any(moments.wide for moments in new[0][0].moments([0]).values())
+            in_turn = any(moments.wide for moments in _folds_of(new[0][0], reducer, self.engine).values())
             tasks = [new] if in_turn else [[each] for each in new]
-            states.append(
-                self.engine.reduce(functools.partial(_total, reducer), tasks, reducer.merge, CHUNK_TASK_BYTES)
-            )
-        return reducer.merge(states)
+            states.append(self.engine.reduce(functools.partial(_total, reducer, None), tasks, merge, CHUNK_TASK_BYTES))
+        return merge(states)
 
     def sample(self, folds: tuple[int, ...]) -> Sample:
         """Of the `TRAINING` or the `HELD_OUT` rows."""
@@ -167,7 +178,7 @@ class Pool:
 
     def totals(self) -> Totals:
         samples = {folds: self.sample(folds) for folds in SAMPLE_ROWS}
-        return Totals([drop.key for drop in self.drops], self.discounts, self.folds, samples)
+        return Totals([drop.key for drop in self.drops], self.discounts, self.folds, samples, self.design.splines)
 
 
 def _could_be_complete(folds: Folds, limit: int) -> bool:
@@ -177,12 +188,35 @@ def _could_be_complete(folds: Folds, limit: int) -> bool:
     return sum(labels.sizes) + max(each.basis.dense for each in folds.values()) <= limit
 
 
-def _discounted(folds: Folds, discount: float) -> dict[int, Moments]:
-    return {fold: moments.scaled(discount) for fold, moments in folds.items()}
+def _read_folds(slices: Sequence[Slice], moments_of: MomentsOf, engine: Engine) -> dict[int, Moments]:
+    reducer = ByFold(moments_of)
+    layout = slices[0].drop.rows.layout
+    return engine.reduce_nodes(
+        reducer.of, block_tasks(in_blocks(slices, layout), layout), reducer.merge, CHUNK_TASK_BYTES
+    )
 
 
-def _total(reducer: ByFold[Moments], drops: list[tuple[StoredDrop, float]]) -> dict[int, Moments]:
-    return accumulated(reducer, (_discounted(drop.moments(), discount) for drop, discount in drops))[0]
+def _folds_of(drop: StoredDrop, reducer: MomentsOf, engine: Engine) -> dict[int, Moments]:
+    """Those with splines come from its stored rows, and are kept beside them until the knots change."""
+    splines = reducer.splines
+    if not splines or not drop.contents.rows:
+        return drop.moments()
+    url = f"{drop.url}/splines.msgpack"
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        if (arrays := unpack(storage.read(url))).pop("key") == splines.key:
+            return unpack_folds(drop.rows.layout, arrays, splines=splines)
+    groups = enumerate(drop.contents.groups)
+    folds = _read_folds(
+        [each for fold, rows in groups for each in slices_of(drop, fold, 0, rows, 1.0)], reducer, engine
+    )
+    arrays = pack_folds(folds)
+    storage.replace(url, pack({"key": np.array(splines.key), **arrays}))
+    return unpack_folds(drop.rows.layout, arrays, splines=splines)
+
+
+def _total(reducer: MomentsOf, engine: Engine | None, drops: list[tuple[StoredDrop, float]]) -> dict[int, Moments]:
+    states = (scaled(_folds_of(drop, reducer, engine or Serial()), discount) for drop, discount in drops)
+    return accumulated(ByFold(reducer), states)[0]
 
 
 def _copied(stored: StoredBlock) -> Block:

@@ -14,6 +14,7 @@ from lrpipe.compute.memory import TASK_BYTES
 from lrpipe.linalg.basis import Basis
 from lrpipe.linalg.block import Block, slices
 from lrpipe.linalg.moments import Moments, merge_moments, moments_of, triangle
+from lrpipe.linalg.splines import NO_SPLINES, Splines
 
 S = TypeVar("S")
 
@@ -43,10 +44,11 @@ def accumulated(reducer: Reducer[S], states: Iterable[S]) -> list[S]:
 @dataclass(frozen=True)
 class MomentsOf(Reducer[Moments]):
     limit: int  # the most columns whose products are all kept
+    splines: Splines = NO_SPLINES
     rooted: bool = False  # whether to keep their QR factor too
 
     def of(self, block: Block) -> Moments:
-        moments = moments_of(block, self.limit)
+        moments = moments_of(block, self.limit, splines=self.splines)
         return replace(moments, root=Root(moments.basis).of(block)) if self.rooted else moments
 
     def merge(self, states: list[Moments]) -> Moments:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from lrpipe.compute import progress
 from lrpipe.compute.engine import Engine, chained
 from lrpipe.data.dataset import Dataset, pilot_rows
-from lrpipe.data.reducers import ByFold, MomentsOf, RandomRows, Reducer, Together, accumulated
+from lrpipe.data.reducers import ByFold, RandomRows, Reducer, Together, accumulated
 from lrpipe.design.design import Design
 from lrpipe.design.encoder import Tally
 from lrpipe.linalg.block import Block, block_rows
@@ -32,9 +32,9 @@ class SourceDataset(Dataset):
     def summarise(self, *further: Reducer[Any]) -> tuple[Any, ...]:
         """The first pass, for the moments and a sample. It returns the states of any `further` reducers."""
         rows = min(SAMPLE_ROWS, SAMPLE_CELLS // self.design.layout.width)
-        drawn = rows if self.design.is_least_squares else max(rows, pilot_rows(self.design))
+        drawn = rows if self.design.is_one_pass else max(rows, pilot_rows(self.design))
         sampler = RandomRows(min(1.0, drawn / max(self.estimated_rows, 1)))
-        folds, sample, *states = self.reduce("Reading", Together([ByFold(MomentsOf(self.limit)), sampler, *further]))
+        folds, sample, *states = self.reduce("Reading", Together([ByFold(self.moments_of), sampler, *further]))
         self._folds = {fold: moments for fold, moments in folds.items() if moments.rows}
         self.sample = self.drawn = Block.concatenate(sample)
         if drawn > rows and len(self.drawn) > rows:

@@ -113,7 +113,9 @@ class Shuffle:
         dtype = max((run.dtype for run in runs), default="float32")
         chunks = math.ceil(rows * self.layout.row_bytes(np.dtype(dtype).itemsize) / CHUNK_BYTES)
         chunk_rows = math.ceil(rows / chunks) if rows else 1
-        return Contents(groups.tolist(), dtype, chunk_rows, dict(tally.dropped), dict(tally.missing), period)
+        return Contents(
+            groups.tolist(), dtype, chunk_rows, dict(tally.dropped), dict(tally.missing), period, tally.spans
+        )
 
 
 def store_drops(jobs: Sequence[Shuffle], folder: str, engine: Engine) -> list[Stored | InputError]:

@@ -12,7 +12,7 @@ from lrpipe.compute.memory import CHUNK_TASK_BYTES
 from lrpipe.data.dask_arrays import RowArrays, StoredBlock, block_tasks, in_blocks
 from lrpipe.data.dataset import Dataset, Folds
 from lrpipe.data.pool import HELD_OUT, TRAINING, Pool
-from lrpipe.data.reducers import ByFold, MomentsOf, RandomRows, Reducer
+from lrpipe.data.reducers import ByFold, RandomRows, Reducer
 from lrpipe.design.encoder import Tally
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.labels import Labels
@@ -74,7 +74,7 @@ class StoredDataset(Dataset):
         if self._folds is None and (self._start, self._stop) == (0, 1):
             self._folds = {fold: each for fold, each in self.pool.folds.items() if fold in self._selected}
         elif self._folds is None:
-            self._folds = self.reduce("Moments", ByFold(MomentsOf(self.limit))) if self.rows else {}
+            self._folds = self.reduce("Moments", ByFold(self.moments_of)) if self.rows else {}
             self.passes = 0
         return self._folds
 

@@ -11,7 +11,9 @@ from lrpipe.design.batch import Need
 from lrpipe.design.expression import Expr
 from lrpipe.design.family import Family, Huber, Quantile, family_of
 from lrpipe.design.notation import FALSE_WORDS, TRUE_WORDS, Notation
+from lrpipe.design.scope import type_of
 from lrpipe.linalg.block import Layout
+from lrpipe.linalg.splines import NO_SPLINES, Splines
 from lrpipe.options.groups import FamilyName, LossName
 
 JOINER = "\x1f"  # between the levels in the label of an interaction
@@ -29,6 +31,7 @@ class Variable(msgspec.Struct, frozen=True, omit_defaults=True):
     listed: bool = False  # whether the user gave `order` as all the levels that there are
     by_value: bool = False  # whether its levels are numbers, so that 0.5 and 0.50 are one
     truths: tuple[str, str] | None = None  # of a yes/no category, the labels of every word for false and for true
+    whole: str = ""  # the name of the term that it is one column of, such as poly(x, 2)
 
     def spelled(self, label: str) -> str:
         if self.truths and label.lower() in (*FALSE_WORDS, *TRUE_WORDS):
@@ -60,6 +63,14 @@ class FactorTerm(msgspec.Struct, frozen=True, omit_defaults=True):
         return product(numeric) if numeric else None
 
 
+class Smooth(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    numbers: tuple[int, ...]  # its one or two inputs, among the numeric terms
+    knots: int  # the most along each
+    factor: int = -1  # that has a curve for each level
+    optional: bool = False  # whether it was not asked for by name
+
+
 def product(factors: list[Expr]) -> Expr:
     return functools.reduce(lambda a, b: Expr("*", (a, b)), factors)
 
@@ -68,6 +79,9 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     target: Variable
     numeric: tuple[Variable, ...] = msgspec.field(default=(), name="numbers")  # the terms that are one column each
     factors: tuple[FactorTerm, ...] = ()
+    smooths: tuple[Smooth, ...] = ()
+    splines: Splines = NO_SPLINES  # those of the smooths, once the rows have placed their knots
+    derived: dict[str, Expr] = {}  # the derived columns that features are made of
     intercept: bool = True
     missing: Literal["impute", "drop", "error"] = "impute"
     where: Variable | None = None
@@ -75,6 +89,7 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     cluster: Variable | None = None
     split_by: Variable | None = None
     time: Variable | None = None  # a number that orders rows
+    period: Variable | None = None  # in a backtest: that number, or the seconds on the model's clock
     offset: Variable | None = None
     family_name: FamilyName = msgspec.field(default="gaussian", name="family")
     power: float = 1.5
@@ -99,6 +114,11 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         """Whether the moments of the rows are all that a fit needs."""
         return self.family_name == "gaussian" and self.loss == "squared" and self.offset is None
 
+    @property
+    def is_one_pass(self) -> bool:
+        """Whether those moments need no earlier look at the rows."""
+        return self.is_least_squares and not self.smooths
+
     @functools.cached_property
     def digest(self) -> str:
         return xxhash.xxh32_hexdigest(msgspec.json.encode(self))
@@ -106,7 +126,46 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     @functools.cached_property
     def layout(self) -> Layout:
         scaled = tuple(factor.multiplier is not None for factor in self.factors)
-        return Layout.of(len(self.numeric), scaled, bool(self.weights), bool(self.cluster), bool(self.offset))
+        layout = Layout.of(len(self.numeric), scaled, bool(self.weights), bool(self.cluster), bool(self.offset))
+        return layout._replace(period=layout.width) if self.period else layout
+
+    def with_splines(self, splines: Splines = NO_SPLINES) -> "Design":
+        return msgspec.structs.replace(self, splines=splines)
+
+    @property
+    def smoothed(self) -> dict[int, str]:
+        """By place, the numeric terms that are the straight part of a smooth, with its name."""
+        splines = sorted(self.splines.each, key=lambda spline: (len(spline.margins), spline.factor))
+        return {margin.number: spline.name for spline in reversed(splines) for margin in spline.margins}
+
+    @property
+    def pending(self) -> list[Expr]:
+        """What must be summarised before any row can be encoded."""
+        inputs = (node.args[0] for each in self.variables for node in each.expr.walk() if node.op == "pending")
+        return [expr for expr in dict.fromkeys(inputs) if not expr.is_pending]
+
+    @functools.cached_property
+    def inner_numbers(self) -> dict[str, Expr]:
+        """By name, the numeric columns that enter only through other terms."""
+        inner = {}
+        for variable in (each for each in self.inputs if each.expr.op not in ("text", "code")):
+            kinds = dict(variable.expr.needs())
+            for name in self.sources(variable.expr):
+                if name in self.derived and type_of(self.derived[name]) == "number":
+                    inner[name] = self.derived[name]
+                elif name not in self.derived and kinds[name] in ("number", "exact"):
+                    inner[name] = Expr("number", value=name)
+        terms = {number.expr.column or number.expr for number in self.numeric}
+        return {name: expr for name, expr in inner.items() if (expr.column or expr) not in terms}
+
+    def sources(self, expr: Expr) -> list[str]:
+        """The columns that it is made of, as the user named them: a derived one stands for its own sources."""
+        if expr.column is not None:
+            return [expr.column]
+        if names := [name for name, derived in self.derived.items() if derived == expr]:
+            return names[:1]
+        below = (name for argument in expr.args for name in self.sources(argument))
+        return list(dict.fromkeys(below))
 
     @property
     def features(self) -> list[Variable]:
@@ -124,7 +183,7 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
 
     @property
     def variables(self) -> list[Variable]:
-        others = (self.where, self.weights, self.cluster, self.split_by, self.time)
+        others = (self.where, self.weights, self.cluster, self.split_by, self.time, self.period)
         return [self.target, *self.inputs, *filter(None, others)]
 
     @functools.cached_property
@@ -146,7 +205,7 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         return msgspec.structs.replace(self, **dict.fromkeys(roles))
 
     def for_prediction(self) -> "Design":
-        return self.without("where", "weights", "cluster", "split_by", "time")
+        return self.without("where", "weights", "cluster", "split_by", "time", "period")
 
     @property
     def transformed(self) -> bool:

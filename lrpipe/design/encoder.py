@@ -5,6 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -26,7 +27,23 @@ INCOMPLETE = "a missing feature"
 BAD = "a parse error"
 NO_WEIGHT = "no weight"
 NO_OFFSET = "no offset"
+NO_TIME = "no time"
 NO_CLUSTER = "no cluster"
+SPANNED_ROWS = 4096  # of each batch
+
+
+class Span(NamedTuple):
+    """Of a number, from some rows of each batch."""
+
+    rows: float
+    low: float
+    mean: float
+    high: float
+
+    def joined(self, other: "Span") -> "Span":
+        rows = self.rows + other.rows
+        mean = self.mean + (other.mean - self.mean) * other.rows / rows
+        return Span(rows, min(self.low, other.low), mean, max(self.high, other.high))
 
 
 @dataclass
@@ -39,6 +56,7 @@ class Tally:
     unseen: int = 0  # rows with a level that the model in use has not seen
     imputed_rows: int = 0  # used though a feature is missing
     levels: dict[str, set[str]] = field(default_factory=dict)  # some labels of the columns whose type is a guess
+    spans: dict[str, Span] = field(default_factory=dict)  # of the design's inner numbers
 
     @classmethod
     def sum(cls, many: Iterable["Tally"]) -> "Tally":
@@ -51,7 +69,13 @@ class Tally:
             total.keep_bad(each.bad_rows)
             for column, labels in each.levels.items():
                 total.keep_levels(column, labels)
+            total.widen(each.spans)
         return total
+
+    def widen(self, spans: dict[str, Span]) -> None:
+        self.spans |= {
+            name: self.spans[name].joined(span) if name in self.spans else span for name, span in spans.items()
+        }
 
     def keep_levels(self, column: str, labels: Iterable[str]) -> None:
         known = self.levels.setdefault(column, set())
@@ -69,7 +93,9 @@ class Encoder:
         self._design = design
         self._batch = batch
         variables = design.variables if labelled else design.inputs
-        self._computed = evaluate(list({v.expr: 0 for v in variables if v.expr.column is None}), batch)
+        self._inner = design.inner_numbers if labelled else {}
+        expressions = [*(variable.expr for variable in variables), *self._inner.values()]
+        self._computed = evaluate(list({expr: 0 for expr in expressions if expr.column is None}), batch)
         self._missing: dict[str, Array] = {}  # by feature, where it is missing
 
         target = self._number(design.target) if labelled else np.zeros(batch.rows, np.float32)
@@ -82,6 +108,9 @@ class Encoder:
         if design.offset:
             columns.append(self._number(design.offset))
             self._named.append(design.offset)
+        if design.period:
+            columns.append(self._number(design.period))
+            self._named.append(design.period)
         self._labelled = labelled
         if design.cluster:
             levels.append(self.levels(design.cluster))
@@ -145,7 +174,18 @@ class Encoder:
                 keep &= ~incomplete
             else:
                 tally.imputed_rows += int(np.count_nonzero(incomplete))
+        if self._inner:
+            tally.widen(self._spans(keep))
         return None if keep.all() else np.flatnonzero(keep)
+
+    def _spans(self, keep: Array) -> dict[str, Span]:
+        step = (len(keep) // SPANNED_ROWS) | 1
+        spans = {}
+        for name, expr in self._inner.items():
+            values = self._number(Variable(name, expr))[::step][keep[::step]].astype(np.float64)
+            if len(values := values[np.abs(values) <= limits.MAGNITUDE]):
+                spans[name] = Span(step * len(values), float(values.min()), float(values.mean()), float(values.max()))
+        return spans
 
     def filtered(self) -> Array:
         """Which rows the design's filter leaves out."""
@@ -167,6 +207,8 @@ class Encoder:
             yield NO_WEIGHT, np.nan_to_num(block.column(block.layout.weight)) == 0
         if design.offset:
             yield NO_OFFSET, np.isnan(block.offset)
+        if design.period and block.extremes[2, block.layout.period]:
+            yield NO_TIME, np.isnan(block.column(block.layout.period))
         if design.cluster and (missing := self.levels(design.cluster).missing()) is not None:
             yield NO_CLUSTER, missing
 

@@ -12,6 +12,7 @@ import numpy as np
 import polars as pl
 
 from lrpipe.design.batch import Batch, Kind, Need
+from lrpipe.linalg.piecewise import Piecewise
 
 # An expression that is a column has one of these as its `op`, which says how the column is read.
 COLUMN_OPS: dict[str, Kind] = {
@@ -47,11 +48,15 @@ class Expr(msgspec.Struct, frozen=True, omit_defaults=True):
     op: str
     args: tuple["Expr", ...] = ()
     value: str | float | None = None
+    table: tuple[tuple[float, ...], ...] = ()  # of a piecewise polynomial: each piece's origin and coefficients
 
     def __post_init__(self) -> None:
         if self.op in OPERATIONS:
             _signature(self.op).bind(*self.args)
-        elif self.op not in COLUMN_OPS and self.op not in CONSTANT_OPS:
+        elif self.op == "pieces":
+            if len(self.args) != 1 or len(self.table) < 2 or len(set(map(len, self.table))) > 1:
+                raise ValueError("the pieces do not fit together")
+        elif self.op not in COLUMN_OPS and self.op not in CONSTANT_OPS and self.op != "pending":
             raise ValueError(f"unknown operation {self.op!r}")
 
     @property
@@ -65,6 +70,16 @@ class Expr(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def needs(self) -> list[Need]:
         return [(str(node.value), COLUMN_OPS[node.op]) for node in self.walk() if node.op in COLUMN_OPS]
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether some part of it waits for a summary of the rows."""
+        return any(node.op == "pending" for node in self.walk())
+
+    @property
+    def piecewise(self) -> Piecewise:
+        table = np.array(self.table)
+        return Piecewise(table[1:, 0], table[:, 1:])
 
     @property
     def is_whole(self) -> bool:
@@ -85,7 +100,7 @@ def _defined(value: pl.Expr) -> pl.Expr:
     return pl.when(value.is_finite()).then(value)
 
 
-def _by_numpy(function: np.ufunc) -> Callable[..., pl.Expr]:
+def _by_numpy(function: Callable[..., Any]) -> Callable[..., pl.Expr]:
     """Polars multiplies by the reciprocal of a constant divisor: 7 / 10 is more than 0.7, and log10(1000) under 3."""
 
     def apply(operands: Sequence[pl.Series]) -> pl.Series:
@@ -180,6 +195,8 @@ class _Translator:
         if expr.op in COMPARISONS and self._is_long(expr):
             return OPERATIONS[expr.op](*map(self._integer, expr.args))
         arguments = [self.value(argument) for argument in expr.args]
+        if expr.op == "pieces":
+            return _by_numpy(expr.piecewise)(*arguments)
         if expr.op in COMPARISONS and self._is_float32(expr):
             arguments = [argument.cast(pl.Float32) for argument in arguments]
         return OPERATIONS[expr.op](*arguments)

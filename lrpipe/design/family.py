@@ -78,6 +78,8 @@ class Family:
         """The weighted sum of the deviance over the rows of `moments`, if they hold it to so many digits."""
         if not moments.complete or not self.is_squared or moments.basis.layout.offset >= 0:
             return None
+        if linear.basis.splines and linear.basis.splines != moments.basis.splines:
+            return None
         squares = linear.squared_error(moments)
         rounding = 1e-15 * (np.abs(linear.on(moments.basis)) @ np.sqrt(moments.squares)) ** 2 if digits else 0.0
         return squares if squares >= rounding * 10**digits else None

@@ -201,7 +201,8 @@ class _Expansion:
             self._remark_on_power(terms, 2)
         if len(terms) * len(others) > 4 * self._most_terms:
             self._too_many()
-        return self._limited(_distinct(map(_merged, itertools.product(terms, others))))
+        crossed = _distinct(map(_merged, itertools.product(terms, others)))
+        return self._limited([term for term in crossed if len({v.whole or v for v in term}) == len(term)])
 
     def _power(self) -> list[Term]:
         base = self._operand()
@@ -244,7 +245,7 @@ class _Expansion:
             return [()]
         if re.fullmatch(r"[0-9.]+", token):
             _fail(self._formula, f"holds the constant {quoted(token)}. Put arithmetic inside I()")
-        return [(self._variables.feature(token),)]
+        return [(variable,) for variable in self._variables.features(token)]
 
     def _limited(self, terms: list[Term]) -> list[Term]:
         if len(terms) > self._most_terms:

@@ -13,7 +13,8 @@ from lrpipe import limits
 from lrpipe.design.batch import label_of
 from lrpipe.design.comparison import Senseless, as_time, compare, elapsed, exactly, number_literal
 from lrpipe.design.expression import Expr
-from lrpipe.design.scope import Scope, as_number, constant, on_clock, type_of
+from lrpipe.design.learned import scaled
+from lrpipe.design.scope import Scope, as_number, constant, on_clock, pending, type_of
 from lrpipe.errors import InputError, counted, quoted, suggestion
 
 _SYMBOLS: dict[type, str] = {
@@ -41,15 +42,17 @@ _OF_NUMBERS = {
 _OF_TIMES = ("hour", "weekday", "day", "dayofyear", "month", "year", "date")
 _ARGUMENTS = {
     **_OF_NUMBERS,
-    **dict.fromkeys((*_OF_TIMES, "isna", "notna", "I"), 1),
+    **dict.fromkeys((*_OF_TIMES, "isna", "notna", "I", "scale", "center"), 1),
     "power": 2,
     "round": 2,
     "where": 3,
     "between": 3,
 }
+_WHOLE_TERMS = ("s", "te", "poly", "bs", "cut")
 _TRUTHS = {"TRUE": 1, "true": 1, "FALSE": 0, "false": 0}
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_LEXEME = re.compile(rf"({QUOTED})|`([^`]*)`|(&&?|\|\|?|~)|\bas\.(factor)\b")
+_LEXEME = re.compile(rf"({QUOTED})|`([^`]*)`|(&&?|\|\|?|~)|\b(as\.factor|include\.lowest|Boundary\.knots)\b")
+_DOTTED = {"as.factor": "factor", "include.lowest": "include_lowest", "Boundary.knots": "Boundary_knots"}
 _WORDS = {"&": " and ", "|": " or ", "~": " not "}
 
 
@@ -104,7 +107,7 @@ class Parser:
             self.fail(f"is over the limit of {limits.FORMULA_CHARACTERS:,} characters")
 
         def respell(match: re.Match[str]) -> str:
-            return match[1] or match[4] or (_WORDS[match[3][0]] if match[3] else f"Q({match[2]!r})")
+            return match[1] or _DOTTED.get(match[4]) or (_WORDS[match[3][0]] if match[3] else f"Q({match[2]!r})")
 
         node = parse_python(_LEXEME.sub(respell, self._text))
         if node is None:
@@ -174,6 +177,8 @@ class Parser:
                 tests = tuple(self._compare(_SYMBOLS[type(op)], *pair) for op, pair in pairs)
                 return tests[0] if len(tests) == 1 else Expr("and", tests)
             case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("np"), name), arguments, []):
+                if name in _WHOLE_TERMS:
+                    raise Senseless(f"calls {name}, which goes only in a formula, as a term by itself")
                 if name not in _ARGUMENTS:
                     raise Senseless(f"calls {quoted(name)}, which is no function. {suggestion(name, _ARGUMENTS, 40)}")
                 return self._call(name, [of(argument) for argument in arguments])
@@ -212,6 +217,9 @@ class Parser:
                 return Expr("isna", (value,))
             case "notna", [value]:
                 return Expr("not", (Expr("isna", (value,)),))
+            case "scale" | "center", [value]:
+                summary = self._scope.summaries.get(value := as_number(value))
+                return scaled(value, summary, name == "scale") if summary else pending(value)
             case "power", [base, exponent]:
                 return _arithmetic("**", base, exponent)
             case "round", [value, digits]:

@@ -4,13 +4,14 @@ import functools
 import re
 from collections.abc import Mapping
 
+from lrpipe.design import smooths
 from lrpipe.design.comparison import as_time
 from lrpipe.design.contrasts import choose_contrasts
 from lrpipe.design.design import Design, FactorTerm, Variable, columns_of, product
 from lrpipe.design.expression import Expr
 from lrpipe.design.formula import Formula, Term, has_dot, parse_formula
 from lrpipe.design.language import Parser, derive
-from lrpipe.design.scope import Column, Scope, as_number, constant, type_of
+from lrpipe.design.scope import Column, Scope, Summary, as_number, constant, on_clock, type_of
 from lrpipe.design.variables import Variables, category
 from lrpipe.errors import InputError, listed, quoted
 from lrpipe.options.groups import Columns
@@ -43,8 +44,11 @@ def takes_all_columns(roles: Columns) -> bool:
     return has_dot(roles.formula) if roles.formula else not roles.features
 
 
-def plan_design(roles: Columns, columns: Mapping[str, Column], source: str) -> Design:
-    scope = Scope(columns, source)
+def plan_design(
+    roles: Columns, columns: Mapping[str, Column], source: str, summaries: Mapping[Expr, Summary] | None = None
+) -> Design:
+    """Until it has all the `summaries` that its terms need, some are `pending`."""
+    scope = Scope(columns, source, summaries)
     for definition in roles.derive:
         derive(scope, definition)
     special = {name: _role(scope, roles, name) for name in ("weights", "cluster", "split_by")}
@@ -67,13 +71,25 @@ def plan_design(roles: Columns, columns: Mapping[str, Column], source: str) -> D
     intercept = formula.intercept and roles.intercept
     if not formula.terms and not intercept:
         raise InputError("The model has no terms. Name some features, or keep the intercept.")
-    features = list(dict.fromkeys(variable for term in formula.terms for variable in term))
+    terms, smoothed = smooths.with_inputs(formula.terms, variables.smooths)
+    smoothed += smooths.asked_for(roles.smooth, terms)
+    if smoothed and roles.loss != "squared":
+        raise InputError(f"--loss {roles.loss} does not go with smooths. For a curve, write bs(x, df=6) in a formula.")
+    features = list(dict.fromkeys(variable for term in terms for variable in term))
+    if any(
+        variable.expr == formula.target.expr
+        for variable in features
+        if variable in {v for s in smoothed for v in s.inputs}
+    ):
+        raise InputError(f"--formula smooths its target {quoted(formula.target.name)}. Take it out after the ~.")
     _refuse_idle_and_doubtful(roles, scope, features, categorical)
     # Listed features are no formula: there, a yes/no column is 0 or 1 with or without an intercept.
     booleans = [v for v in features if roles.formula and not v.categorical and type_of(v.expr) == "boolean"]
     as_categories = {variable: category(variable.name, variable.expr, scope) for variable in booleans}
-    numbers, factors = _place(choose_contrasts(formula.terms, intercept, as_categories))
+    numbers, factors = _place(choose_contrasts(terms, intercept, as_categories))
     where = roles.where and Variable(roles.where, Parser(scope, roles.where, "--where").parse_condition())
+    if where and where.expr.is_pending:
+        raise InputError("--where cannot use scale or center, which depend on the rows that it keeps. Use numbers.")
 
     used = columns_of([formula.target, *features])
     left_out = {name: why for name, why in left_out.items() if name not in used}
@@ -92,6 +108,8 @@ def plan_design(roles: Columns, columns: Mapping[str, Column], source: str) -> D
         offset=_summed([*offsets, *formula.offsets]),
         numeric=numbers,
         factors=factors,
+        smooths=smooths.placed(smoothed, numbers, factors),
+        derived=_derived(scope, [*features, *offsets]),
         intercept=intercept,
         missing=roles.missing,
         where=where or None,
@@ -101,8 +119,16 @@ def plan_design(roles: Columns, columns: Mapping[str, Column], source: str) -> D
         weights=special["weights"],
         cluster=special["cluster"],
         split_by=special["split_by"],
-        time=None if roles.time is None else _time(scope, roles.time),
+        time=None if roles.time is None or roles.every else _time(scope, roles.time),
+        period=_period(_time(scope, roles.time), roles.every) if roles.time and roles.every else None,
     )
+
+
+def _derived(scope: Scope, variables: list[Variable]) -> dict[str, Expr]:
+    """The derived columns that these are made of."""
+    computed = {name: expr for name, expr in scope.columns.items() if expr.column is None}
+    nodes = {node for variable in variables for node in variable.expr.walk()} if computed else set()
+    return {name: expr for name, expr in computed.items() if expr in nodes}
 
 
 def _summed(offsets: list[Variable]) -> Variable | None:
@@ -145,6 +171,17 @@ def _time(scope: Scope, name: str) -> Variable:
     return Variable(name, as_number(as_time(expr) if is_written else expr))
 
 
+def _period(time: Variable, every: str) -> Variable:
+    if time.expr.op == "epoch":
+        return Variable(time.name, Expr("epoch", (Expr("wall", (on_clock(time.expr.args[0]),)),)))
+    if every != "auto":
+        raise InputError(
+            f"--every needs times, and {quoted(time.name)} holds numbers. Leave it out, so that each value is a "
+            "period. If they are dates such as 20240131, --derive a coarser number, like d // 100."
+        )
+    return time
+
+
 def _formula(roles: Columns, variables: Variables, others: list[str]) -> Formula:
     if roles.formula:
         if roles.exclude and not takes_all_columns(roles):
@@ -185,5 +222,6 @@ def _place(terms: list[Term]) -> tuple[tuple[Variable, ...], tuple[FactorTerm, .
             factors.append(FactorTerm(term, position))
         else:
             name = ":".join(variable.name for variable in term)
-            numbers.append(Variable(name, product([variable.expr for variable in term]), position))
+            whole = ":".join(v.whole or v.name for v in term) if any(v.whole for v in term) else ""
+            numbers.append(Variable(name, product([variable.expr for variable in term]), position, whole=whole))
     return tuple(numbers), tuple(factors)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from lrpipe.arrays import Array
 from lrpipe.design.expression import COMPARISONS, Expr
 from lrpipe.errors import InputError, quoted, suggestion
 
@@ -44,6 +45,23 @@ class Column:
     binary: bool = False  # numbers that are all 0 or 1
     by_value: bool = False  # numbers whose final zeros mean nothing, unlike those of the codes 1.1 and 1.10
     seconds: bool = False  # durations or times of day
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """Of the values that a number has in all rows."""
+
+    rows: float
+    mean: float
+    deviation: float  # the standard one
+    low: float
+    high: float
+    sample: Array  # sorted
+
+
+def pending(expr: Expr) -> Expr:
+    """Stands for a term until there is a summary of its input."""
+    return Expr("pending", (expr,))
 
 
 def fold_name(name: str) -> str:
@@ -90,7 +108,10 @@ def as_category(expr: Expr) -> Expr:
 class Scope:
     """The columns of the data, and derived ones."""
 
-    def __init__(self, columns: Mapping[str, Column], source: str) -> None:
+    def __init__(
+        self, columns: Mapping[str, Column], source: str, summaries: Mapping[Expr, Summary] | None = None
+    ) -> None:
+        self.summaries = summaries or {}
         self.columns = {name: Expr(column.type, value=name) for name, column in columns.items()}
         self.remarks: list[str] = []  # on parts of the options that do less than they seem to
         self._facts = columns

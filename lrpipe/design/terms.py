@@ -26,6 +26,7 @@ class Group:
     computed: bool = False  # a product or a function, which may be close to other terms by design
     baseline: int = -1  # the column of a plain category's first level, where that has no term
     baselines: dict[str, str] = field(default_factory=dict)  # the first level of each category that has no term for it
+    is_smooth: bool = False  # its coefficients mean nothing one by one, and are not listed
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,27 +54,43 @@ class Terms:
         return np.concatenate([group.columns for group in self.groups]).astype(np.int64)
 
     @property
+    def listed(self) -> Array:
+        """The positions of the terms that are not part of a smooth."""
+        return np.flatnonzero(np.repeat([not group.is_smooth for group in self.groups], self.sizes))
+
+    @property
     def computed(self) -> Array:
         return np.repeat([group.computed for group in self.groups], self.sizes)
 
 
 def choose_terms(design: Design, moments: Moments, penalised: bool, kept: Mapping[str, str] = NONE_KEPT) -> Terms:
-    """Terms in formula order, and levels in the order that `_ranks` gives. `kept` are baselines of earlier models."""
+    """Terms in formula order, then the splines; levels as `level_ranks` orders them. `kept` are earlier baselines."""
     basis = moments.basis
-    placed = {-1: Group(INTERCEPT, [INTERCEPT], np.array([0]))} if design.intercept else {}
+    placed = {-1: [Group(INTERCEPT, [INTERCEPT], np.array([0]))]} if design.intercept else {}
+    smoothed = design.smoothed
+    marked = set()  # the columns of one term share an indicator
     for j, number in enumerate(design.numeric):
         names = [number.name]
         columns = [1 + j]
-        if basis.indicators[j] >= 0 and moments.gram[0, basis.indicators[j]] > 0:
-            names.append(f"{number.name}[missing]")
+        whole = number.whole or number.name
+        if basis.indicators[j] >= 0 and moments.gram[0, basis.indicators[j]] > 0 and whole not in marked:
+            names.append(f"{whole}[missing]")
             columns.append(basis.indicators[j])
+            marked.add(whole)
         computed = number.expr.column is None and _is_nonlinear(number.expr.walk())
-        placed[number.position] = Group(number.name, names, np.array(columns), computed)
+        placed[number.position] = [Group(whole, names, np.array(columns), computed)]
+        if j in smoothed:
+            line = Group(smoothed[j], names[:1], np.array(columns[:1]), is_smooth=True)
+            placed[number.position] = [line, Group(smoothed[j], names[1:], np.array(columns[1:], int))]
     for f, factor in enumerate(design.factors):
         levels = np.arange(basis.starts[f], basis.starts[f + 1])
         seen = moments.tally[levels - basis.dense, 0] > 0
-        placed[factor.position] = _levels(factor, basis.labels.lists[f].filter(seen), levels[seen], penalised, kept)
-    return Terms([placed[position] for position in sorted(placed)])
+        placed[factor.position] = [_levels(factor, basis.labels.lists[f].filter(seen), levels[seen], penalised, kept)]
+    groups = [group for position in sorted(placed) for group in placed[position]]
+    for spline, first in zip(basis.splines.each, basis.splines.starts):
+        bends = basis.bends.start + first + np.arange(spline.size)
+        groups.append(Group(spline.name, [f"{spline.name}[{column}]" for column in bends], bends, is_smooth=True))
+    return Terms(groups)
 
 
 def _is_nonlinear(nodes: Iterable[Expr]) -> bool:
@@ -81,7 +98,7 @@ def _is_nonlinear(nodes: Iterable[Expr]) -> bool:
     return any(node.op not in linear for node in nodes)
 
 
-def _ranks(variable: Variable, labels: pl.Series, kept: str | None) -> Array:
+def level_ranks(variable: Variable, labels: pl.Series, kept: str | None) -> Array:
     """Each label's place: the chosen ones first, then in sorted order, as numbers if all are. Missing is last."""
     firsts = [variable.baseline, None if variable.listed else kept]
     chosen = list(dict.fromkeys([*filter(None, firsts), *variable.order]))
@@ -107,7 +124,7 @@ def _levels(factor: FactorTerm, labels: pl.Series, columns: Array, penalised: bo
             continue
         part = next(parts)
         reduced = variable.reduced and not penalised
-        keys.append(_ranks(variable, part, kept.get(variable.name) if reduced else None))
+        keys.append(level_ranks(variable, part, kept.get(variable.name) if reduced else None))
         if reduced and len(part):
             keep &= keys[-1] > 0
             baselines[variable.name] = part[int(keys[-1].argmin())]

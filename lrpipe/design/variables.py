@@ -2,10 +2,13 @@
 
 import ast
 import re
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from lrpipe.design import calls
 from lrpipe.design.batch import label_of
+from lrpipe.design.comparison import Senseless
 from lrpipe.design.design import Variable
 from lrpipe.design.expression import Expr
 from lrpipe.design.language import QUOTED, Parser, parse_python
@@ -33,13 +36,21 @@ def _term_name(text: str) -> str:
         hidden.append(match[2] if match[2] and match[2].isidentifier() else match[0])
         return f"_hidden_{len(hidden) - 1}_"
 
-    node = parse_python(re.sub(rf"({QUOTED})|`([^`]*)`|\bas\.factor\b", hide, text))
+    node = parse_python(re.sub(rf"({QUOTED})|`([^`]*)`|\b(?:as\.factor|include\.lowest|Boundary\.knots)\b", hide, text))
     try:
         spaced = ast.unparse(node) if node else text
     except RecursionError:
         return text
     restored = {f"_hidden_{i}_": name for i, name in enumerate(hidden)}
     return re.sub(r"_hidden_\d+_", lambda match: restored.get(match[0], match[0]), spaced)
+
+
+class SmoothCall(NamedTuple):
+    name: str
+    inputs: tuple[Variable, ...]
+    by: Variable | None
+    knots: int
+    optional: bool = False
 
 
 class Variables:
@@ -49,6 +60,7 @@ class Variables:
         self.scope = scope
         self._categorical = categorical
         self._columns: dict[str, Variable] = {}
+        self.smooths: dict[Variable, SmoothCall] = {}  # by the variable that stands for each in a formula
 
     def column(self, name: str) -> Variable:
         column = self.scope.resolve(name)
@@ -71,14 +83,58 @@ class Variables:
         name, parser = self._opened(token)
         return Variable(name, as_number(parser.parse()))
 
-    def feature(self, token: str) -> Variable:
+    def features(self, token: str) -> list[Variable]:
+        """One, or one for each column of poly or bs."""
         if bare := _BARE.fullmatch(token):
-            return self.column(bare[1] or bare[2])
+            return [self.column(bare[1] or bare[2])]
         name, parser = self._opened(token)
-        variable = self._call(name, parser.tree(), parser)
-        if not variable.expr.needs():
+        try:
+            variables = self._columns_of(name, parser.tree(), parser)
+        except Senseless as problem:
+            parser.fail(str(problem))
+        if not variables[0].expr.needs():
             parser.fail("names no column. Write a column's name without quotes, or in `backticks`")
+        return variables
+
+    def _columns_of(self, name: str, node: ast.expr, parser: Parser) -> list[Variable]:
+        match node:
+            case ast.Call(ast.Name("s" | "te" as function), [_, *others]):
+                is_surface = function == "te" or bool(others and not isinstance(others[0], ast.Constant))
+                smooth = self._smooth(name, node, 1 + is_surface, parser)
+                standing = Variable(name, smooth.inputs[0].expr)
+                self.smooths[standing] = smooth
+                return [standing]
+            case ast.Call(ast.Name(function), [inner, *_]) if function in calls.COLUMN_CALLS:
+                make, first = calls.COLUMN_CALLS[function]
+                columns = make(node, self._number(inner, parser).expr, self.scope)
+                return [Variable(f"{name}[{i}]", expr, whole=name) for i, expr in enumerate(columns, first)]
+        return [self._call(name, node, parser)]
+
+    def _inner(self, node: ast.expr, parser: Parser) -> Variable:
+        """The variable that an argument would be as a term by itself."""
+        name = re.sub(r"\bQ\('([^']*)'\)", r"`\1`", ast.unparse(node))
+        bare = _BARE.fullmatch(name)
+        return (
+            self.column(bare[1] or bare[2])
+            if bare and self.scope.find(bare[1] or bare[2])
+            else self._call(name, node, parser)
+        )
+
+    def _number(self, node: ast.expr, parser: Parser) -> Variable:
+        variable = self._inner(node, parser)
+        if variable.categorical or not variable.expr.needs():
+            raise Senseless(f"needs a numeric column, and {quoted(variable.name)} is none")
         return variable
+
+    def _smooth(self, name: str, call: ast.Call, count: int, parser: Parser) -> SmoothCall:
+        arguments = calls.Arguments(call, count, "k", "by")
+        inputs = tuple(self._number(each, parser) for each in call.args[:count])
+        by = self._inner(arguments["by"], parser) if "by" in arguments else None
+        if len(set(inputs)) < count or any(type_of(each.expr) == "boolean" for each in inputs):
+            raise Senseless("needs different numeric columns, of more than yes and no")
+        if by and (count > 1 or not by.categorical):
+            raise Senseless("must have one column and a category, as in s(x, by=g) or s(x, by=C(g))")
+        return SmoothCall(name, inputs, by, calls.knot_count(arguments, count))
 
     def _opened(self, token: str) -> tuple[str, Parser]:
         text = token[1:-1] if token.startswith("{") and token.endswith("}") else token
@@ -103,6 +159,9 @@ class Variables:
                 if function == "relevel" and not choices:
                     parser.fail("names no level. Write it like relevel(g, ref='b')")
                 return variable
+            case ast.Call(ast.Name("cut"), [inner, *_]):
+                bins = calls.cut(node, self._number(inner, parser).expr, self.scope)
+                return Variable(name, bins.expr, categorical=True, order=bins.labels)
             case ast.Call(ast.Name("Q"), [ast.Constant(str(column))], []):
                 return self._typed(name, self.scope[column], self.scope.resolve(column) in self._categorical)
         return self._typed(name, parser.convert(node), False)

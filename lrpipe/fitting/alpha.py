@@ -1,7 +1,7 @@
 """The path of a penalty, and the choice of its strength by cross-validation."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -9,11 +9,13 @@ import numpy as np
 
 from lrpipe.arrays import Array
 from lrpipe.data.dataset import Dataset
-from lrpipe.errors import InputError
+from lrpipe.errors import Unlearnable
 from lrpipe.fitting.families.null import null_constant
 from lrpipe.fitting.families.start import damped_fit
 from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.refits import OneStep, refitted_rows
+from lrpipe.fitting.solvers.full_batch import descend
+from lrpipe.fitting.solvers.objective import Tolerance
 from lrpipe.fitting.solvers.penalised import Quadratic
 from lrpipe.fitting.solvers.solver import Solver
 from lrpipe.fitting.validation import FoldCosts, cross_validate, refit
@@ -26,13 +28,20 @@ SHOWN_TERMS = 12
 RISES = 4  # the path of real refits ends this many alphas past the best one
 MOST_ROUNDS = 8
 NEAR = 0.02  # in η: an expansion holds for a model this close to its centre
+ONE_FOLD_ROWS = 500_000  # of wide data. With more, one fold is enough to validate on
+STRIDE = 4.0
+MOST_STRIDES = 8
+SLIGHT = 1e-5  # a gain that is no reason to go on, as a share of the cost
+ROUGH = Tolerance(estimate=1e-7, bound=1e-3)
 
 Path = tuple[Array, Array, FoldCosts | None]  # the alphas; (terms, alphas): the coefficients; their costs
 
 
 def penalty_path(problem: Problem, dataset: Dataset, penalty: Penalty) -> tuple[float, PenaltyPath, Linear | None]:
     """Alpha, cross-validated if it is "auto"; the whole path; and a model to start from."""
-    if problem.design.is_least_squares:
+    if not problem.moments.complete:
+        alphas, betas, costs = _by_descents(problem, dataset, penalty)
+    elif problem.design.is_least_squares:
         alphas, betas, costs = _from_moments(problem, dataset, penalty)
     elif problem.moments.rows <= refitted_rows(len(problem)):
         alphas, betas, costs = _by_refits(problem, dataset.pilot(problem.moments.rows), penalty)
@@ -52,10 +61,12 @@ def penalty_path(problem: Problem, dataset: Dataset, penalty: Penalty) -> tuple[
     return alpha, path, problem.linear(betas[:, np.abs(np.log(alphas / alpha)).argmin()])
 
 
-def _validated(folds: Dataset, fit: Callable[[Dataset], list[Linear]], one_step: OneStep | None = None) -> FoldCosts:
-    costs = cross_validate(folds, folds, fit, folds.folds, one_step and one_step.mean_deviance)
+def _validated(
+    rows: Dataset, fit: Callable[[Dataset], list[Linear]], one_step: OneStep | None = None, folds: Sequence[int] = ()
+) -> FoldCosts:
+    costs = cross_validate(rows, rows, fit, folds or rows.folds, one_step and one_step.mean_deviance)
     if costs is None:
-        raise InputError("--alpha auto needs rows in at least two folds. Give a number instead.")
+        raise Unlearnable("--alpha auto needs rows in at least two folds. Give a number instead.")
     return costs
 
 
@@ -76,6 +87,64 @@ def _grid(problem: Problem, pilot: Dataset, penalty: Penalty) -> tuple[Array, Li
     working = WorkingDataset(problem, pilot, null)
     quadratic = Quadratic(problem.with_moments(working.moments), penalty, scaled_as=problem)
     return quadratic.grid() * working.moments.weight / working.total.weight, null
+
+
+def _by_descents(problem: Problem, dataset: Dataset, penalty: Penalty) -> Path:
+    """Too wide for moments: a ridge by conjugate gradient, at ever weaker penalties until they have stopped helping.
+
+    The path has the coefficients of the last fold's fit.
+    """
+    folds = sorted(dataset.folds)[-1 if problem.moments.rows > ONE_FOLD_ROWS else 0 :]
+    is_plain = problem.design.is_least_squares
+    family = problem.design.family
+    mean = np.array([problem.moments.target_mean])
+    information = 1.0 if is_plain else family.terms(mean, np.array([family.predictor(mean[0])])).expected[0]
+    levels = problem.live & (problem.columns >= problem.basis.dense)
+    variances = (problem.spreads[problem.columns] / problem.penalty_scales(penalty.standardize).clip(1e-300))[
+        levels
+    ] ** 2
+    models: dict[frozenset[int], Linear] = {}
+    tried: dict[float, tuple[Array, FoldCosts]] = {}
+
+    def fit(alpha: float, others: Dataset) -> list[Linear]:
+        key = frozenset(others.folds)
+        solver = Solver(
+            Solving(solver="cg"), msgspec.structs.replace(penalty, alpha=alpha), start=models.pop(key, None)
+        )
+        found = (
+            [descend(Problem(others.design, others.moments, True), others, solver, ROUGH).linear]
+            if is_plain
+            else refit(solver, others)
+        )
+        models.update((key, model) for model in found)
+        return found
+
+    def cost(alpha: float) -> float:
+        costs = _validated(dataset, functools.partial(fit, alpha), folds=folds)
+        tried[alpha] = problem.beta(list(models.values())[-1].on(problem.basis)), costs
+        return float(costs.validation.mean())
+
+    best = _lowest(cost, float(information * np.median(variances)) / 10)
+    alphas = np.array(sorted(tried, reverse=True))
+    validation = np.hstack([tried[alpha][1].validation for alpha in alphas])
+    return alphas, np.array([tried[alpha][0] for alpha in alphas]).T, tried[best][1]._replace(validation=validation)
+
+
+def _lowest(cost: Callable[[float], float], start: float) -> float:
+    """It walks downhill in steps of `STRIDE`, and then tries half a step to each side."""
+    costs = {0: cost(start)}
+    for direction in (-2, 2):
+        place = min(costs, key=costs.__getitem__)
+        while place + direction not in costs and abs(place) < 2 * MOST_STRIDES:
+            costs[place + direction] = cost(start * STRIDE ** ((place + direction) / 2))
+            if costs[place + direction] > costs[place] * (1 - SLIGHT):
+                break
+            place += direction
+    place = min(costs, key=costs.__getitem__)
+    costs |= {
+        near: cost(start * STRIDE ** (near / 2)) for near in (place - 1, place + 1) if min(costs) < near < max(costs)
+    }
+    return float(start * STRIDE ** (min(costs, key=costs.__getitem__) / 2))
 
 
 def _by_refits(problem: Problem, rows: Dataset, penalty: Penalty) -> Path:

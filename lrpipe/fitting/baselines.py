@@ -34,8 +34,13 @@ def review_baselines(problem: Problem, settings: Settings, first_fit: bool) -> l
     return list(dict.fromkeys(findings))
 
 
+def commonest_levels(problem: Problem) -> dict[str, str]:
+    tops = ((variable, rows.top_k(1, by=["rows", "level"])) for variable, rows in _rows_by_level(problem).items())
+    return {variable.name: top["level"][0] for variable, top in tops if len(top)}
+
+
 def _rows_by_level(problem: Problem) -> dict[Variable, pl.DataFrame]:
-    """For each category, its levels and their `rows`, the commonest first."""
+    """For each category, its levels and their `rows`."""
     basis = problem.basis
     found = {}
     for f, factor in enumerate(problem.design.factors):

@@ -10,9 +10,11 @@ from lrpipe.data.dataset import Dataset
 from lrpipe.data.stored import StoredDataset
 from lrpipe.fitting.families.null import null_constant
 from lrpipe.fitting.families.start import damped_fit
+from lrpipe.fitting.families.steps import point_at
 from lrpipe.fitting.problem import Problem, problem_of
 from lrpipe.fitting.refits import OneStep, optimum_of, refitted_rows
 from lrpipe.fitting.scores import mean_deviance
+from lrpipe.fitting.solve import solve
 from lrpipe.fitting.solvers.full_batch import descend
 from lrpipe.fitting.solvers.objective import Tolerance
 from lrpipe.fitting.solvers.solver import Solver
@@ -43,6 +45,8 @@ def _from_moments(dataset: StoredDataset, terms: int, penalty: Penalty) -> Itera
     solver = Solver(Solving(solver="exact"), penalty)
     rooted = needs_roots(dataset, penalty)
     whole = dataset.summary(rooted)
+    if dataset.design.splines:
+        solver = solver.keeping(solve(problem_of(whole, penalty), whole, solver))
     prefix = whole.select([])
     done = 0.0
     for share in curve_shares(dataset.rows, terms, SIZES):
@@ -56,6 +60,10 @@ def _by_expansion(dataset: StoredDataset, terms: int, penalty: Penalty) -> Itera
     solver = Solver(Solving(solver="exact"), penalty)
     problem = problem_of(dataset, penalty)
     _, whole, family = optimum_of(dataset, solver)
+    ridge = np.zeros(len(problem))
+    if dataset.design.splines and (smoothed := point_at(problem, solver, whole).solution).smoothing:
+        solver = solver.keeping(smoothed)
+        ridge = smoothed.smoothing.ridge
     one_step = OneStep.about(problem, solver, whole)
     pilot = dataset.pilot(min(dataset.rows, refitted_rows(terms)))
     # The pilot's folds stand in for the whole ones, less their own luck.
@@ -70,7 +78,8 @@ def _by_expansion(dataset: StoredDataset, terms: int, penalty: Penalty) -> Itera
         """Few rows are often separated, and their exact fit says nothing about more."""
         if family.link == "identity" or penalty.applies:
             return refit(solver, others)
-        return [damped_fit(problem, others.pilot(others.moments.rows), problem.constant(null_constant(problem, pilot)))]
+        null = problem.constant(null_constant(problem, pilot))
+        return [damped_fit(problem, others.pilot(others.moments.rows), null, ridge / others.moments.weight)]
 
     def score(linear: Linear, rows: Dataset) -> float:
         return mean_deviance(linear, rows, family) + luck.get(rows, 0.0)

@@ -39,6 +39,9 @@ def review(problem: Problem, sample: Block | None, settings: Settings) -> list[s
             f"Pass --categorical {option}, or {_leave_out(name, settings)}."
         )
     findings += _respelled(problem)
+    bent = {spline.name for spline in design.splines.each}
+    if straight := [smooth.name for smooth in design.smooths if smooth.name not in bent and not smooth.optional]:
+        findings.append(f"{listed(straight)} has too few distinct values to bend, and is fitted as a line.")
     return findings
 
 
@@ -172,7 +175,13 @@ def _dominated(
 ) -> list[str]:
     findings = []
     for j, (variable, values) in enumerate(zip(variables, columns)):
-        if len(values) < LEAST_ROWS or ":" in variable.name or not problem.spreads[1 + j]:
+        if (
+            len(values) < LEAST_ROWS
+            or ":" in variable.name
+            or variable.whole
+            or j in problem.design.smoothed
+            or not problem.spreads[1 + j]
+        ):
             continue
         percentiles = values[[len(values) // 100, -1 - len(values) // 100]]
         low, high = percentiles + np.array([-3, 3]) * np.ptp(percentiles)

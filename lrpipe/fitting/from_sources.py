@@ -9,8 +9,9 @@ from lrpipe.compute import progress
 from lrpipe.compute.engine import Engine
 from lrpipe.compute.temporary import clear_abandoned
 from lrpipe.data.dataset import Dataset
-from lrpipe.data.gathering import Drops, gathered
+from lrpipe.data.gathering import Drops, gathered, with_knots
 from lrpipe.data.source import SourceDataset
+from lrpipe.data.summaries import with_design
 from lrpipe.fitting.train import train
 from lrpipe.model.fitted import Fitted
 from lrpipe.options.groups import Reading, Settings
@@ -18,7 +19,7 @@ from lrpipe.readers.contents import Unchanged
 from lrpipe.readers.files import File
 from lrpipe.readers.origins import all_opened, parts_by_origin
 from lrpipe.readers.parts import Split, keyed, side_key
-from lrpipe.readers.types.planner import Proposal, with_proposal
+from lrpipe.readers.types.planner import Proposal
 
 
 class Fit(NamedTuple):
@@ -27,7 +28,7 @@ class Fit(NamedTuple):
     seconds: dict[str, float]
 
 
-def _open_drops(
+def open_drops(
     origins: Sequence[Any], proposal: Proposal, reading: Reading, engine: Engine, split: Split | None
 ) -> Drops:
     opened = all_opened(parts_by_origin(origins, proposal.design, reading, engine, split, proposal.guesses))
@@ -43,15 +44,15 @@ def fit_sources(origins: Sequence[Any], settings: Settings, engine: Engine) -> F
     with contextlib.ExitStack() as stack:
 
         def gather(proposal: Proposal) -> Dataset:
-            open_drops = functools.partial(_open_drops, origins, proposal, settings.reading, engine)
+            opening = functools.partial(open_drops, origins, proposal, settings.reading, engine)
             stack.close()  # the temporary store of a disproved proposal
-            dataset = stack.enter_context(gathered(proposal.design, proposal.levels, open_drops, settings, engine))
+            dataset = stack.enter_context(gathered(proposal.design, proposal.levels, opening, settings, engine))
             proposal.guesses.check_levels(dataset.tally)
             return dataset
 
         with progress.timed(seconds, "ingest"), unchanged:
-            dataset = with_proposal(origins, settings, engine, gather)
+            dataset = with_design(origins, settings, engine, gather)
         rereads_files = isinstance(dataset, SourceDataset)
         with progress.timed(seconds, "train"), unchanged if rereads_files else contextlib.nullcontext():
-            model = train(dataset, settings).model
+            model = train(with_knots(dataset), settings).model
     return Fit(model, dataset, seconds)

@@ -21,7 +21,12 @@ def has_constant(problem: Problem, solution: Solution) -> bool:
     """Whether the terms span a constant, as an intercept or a full set of levels does."""
     if problem.design.intercept or any(factor.multiplier is None for factor in problem.design.factors):
         return True
-    if solution.factorisation is None or solution.alpha or len(solution.factorisation.norms) != len(problem):
+    if (
+        solution.factorisation is None
+        or solution.alpha
+        or solution.smoothing
+        or len(solution.factorisation.norms) != len(problem)
+    ):
         return False
     sums = problem.project(problem.moments.sums)
     return bool(problem.weight - sums @ solution.factorisation.solve(sums) < 1e-12 * problem.weight and _flat(problem))
@@ -60,7 +65,7 @@ def covariance_of(
     assert solution.factorisation is not None
     whitener = solution.factorisation.whitener
     count = problem.moments.rows
-    df_residual = count - len(solution.factorisation.kept)
+    df_residual = round(count - solution.rank)
     classical = whitener * math.sqrt(variance)
     unknown = np.zeros(len(problem), bool)
     if not problem.design.cluster and options.errors == "classical":
@@ -76,10 +81,13 @@ def covariance_of(
     else:
         meat = robust_meat(problem, solution.linear, whitener, solution.by_qr, dataset)
         meat = meat * (count if is_hc1 else df_residual)
-    root = sandwich_root(whitener, meat) / math.sqrt(df_residual or math.nan)
+    meat = meat / (df_residual or math.nan)
+    if solution.smoothing:  # the doubt that the penalty stands for is no part of the rows' scores
+        meat = meat + variance * whitener.T @ (solution.smoothing.ridge[:, None] * whitener)
+    root = sandwich_root(whitener, meat) if df_residual else whitener * math.nan
     if not problem.uneven:  # such weights make the classical errors no yardstick
         unknown |= _errors(problem, root) < VANISHED * _errors(problem, classical)
-    unknown[solution.aliased] = False
+    unknown[solution.aliased] = unknown[problem.bends] = False
     if unknown.any():
         checks.insert(0, _unknown_errors(problem, unknown))
     return Covariance("clustered" if problem.design.cluster else "robust", root, df_tests, unknown, checks)
@@ -94,8 +102,8 @@ def inference_of(
     errors[covariance.unknown] = errors[solution.aliased] = math.nan
     return Inference(
         kind=covariance.kind,
-        std_errors=[None if math.isnan(error) else error for error in errors.tolist()],
-        df_residual=problem.moments.rows - len(solution.factorisation.kept),
+        std_errors=[None if math.isnan(error) else error for error in errors[problem.terms.listed].tolist()],
+        df_residual=round(problem.moments.rows - solution.rank),
         df_tests=covariance.df_tests,
         root=(problem.lift(covariance.root)[origin] * (origin >= 0)[:, None]).astype("<f8").tobytes(),
         **statistics,
@@ -106,9 +114,8 @@ def infer(
     problem: Problem, solution: Solution, dataset: Dataset, options: Solving, origin: Array
 ) -> tuple[Inference, list[str]]:
     """That of least squares, and a line for each doubt about its errors."""
-    assert solution.factorisation is not None
     count = problem.moments.rows
-    rank = len(solution.factorisation.kept)
+    rank = solution.rank
     squares = solution.residual_squares
     constant = has_constant(problem, solution)
     variance = squares / (count - rank) if count > rank else math.nan
@@ -118,6 +125,7 @@ def infer(
     if covariance.kind != "classical":
         testable = constant == problem.design.intercept and not covariance.unknown[problem.columns != 0].any()
         f_statistic = _wald(problem, solution, covariance.root) if testable else None
+    f_statistic = None if solution.smoothing else f_statistic
     deviance = None
     if squares > 0:
         deviance = count * (math.log(2 * math.pi * squares / count) + 1) - problem.moments.log_weights
@@ -127,7 +135,7 @@ def infer(
         solution,
         covariance,
         origin,
-        df_model=rank - constant,
+        df_model=round(rank) - constant,
         residual_sd=math.sqrt(variance) if count > rank else None,
         adjusted_r2=None if unexplained is None else 1 - unexplained,
         f_statistic=f_statistic,
@@ -142,7 +150,7 @@ def _errors(problem: Problem, root: Array) -> Array:
     errors: Array = np.linalg.norm(root, axis=1)
     if problem.design.intercept:
         lifted = problem.lift(root)
-        errors[0] = np.linalg.norm(lifted[0] - problem.shifts @ lifted)
+        errors[0] = np.linalg.norm(lifted[0] - problem.reported_shifts @ lifted)
     return errors
 
 

@@ -4,11 +4,26 @@ import numpy as np
 import polars as pl
 
 from lrpipe.arrays import Array
-from lrpipe.design.design import ABSENT
+from lrpipe.design.design import ABSENT, Design
+from lrpipe.design.retransformation import Smearing, inverse_of
 from lrpipe.fitting.problem import Problem
+from lrpipe.linalg.block import Block
 from lrpipe.linalg.linear import Linear
 from lrpipe.model.fitted import Predictor
 from lrpipe.model.unseen import Fallback
+
+
+def smearing_of(design: Design, linear: Linear, sample: Block | None) -> Smearing | None:
+    """None unless the target is transformed."""
+    if not (inverse := inverse_of(design)) or not sample:
+        return None
+    weights = sample.weights_or_ones() / sample.weights_or_ones().sum()
+    residuals = -linear.residuals(sample)
+    if design.loss == "quantile":  # a quantile of the target is the inverse of the quantile
+        residuals *= 0
+    elif design.loss == "squared" and design.intercept:  # over all rows their mean is 0
+        residuals -= weights @ residuals
+    return inverse.smearing(residuals, weights)
 
 
 def make_predictor(problem: Problem, linear: Linear) -> tuple[Predictor, Array]:

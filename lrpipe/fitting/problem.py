@@ -12,7 +12,7 @@ from lrpipe.data.dataset import Dataset
 from lrpipe.design.design import Design
 from lrpipe.design.encoder import INCOMPLETE, Tally
 from lrpipe.design.terms import NONE_KEPT, choose_terms
-from lrpipe.errors import InputError, counted, quoted
+from lrpipe.errors import Unlearnable, counted, quoted
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.factorisation import ALIASED, ALIASED_IF_COMPUTED, Factorisation, cholesky
 from lrpipe.linalg.linear import Linear
@@ -37,6 +37,8 @@ class Problem:
         self.design = design
         self.terms = choose_terms(design, moments, penalised, baselines)
         self.columns = self.terms.columns
+        self.bends = slice(len(self) - moments.basis.splines.size, len(self))  # the terms of the splines
+        self._omitted = np.zeros(len(self), bool)
         self._measure(moments)
 
     def _measure(self, moments: Moments) -> None:
@@ -60,7 +62,21 @@ class Problem:
         self.centres[0] = 0
         # Constant columns carry nothing beyond the intercept; without one, only zeros carry nothing.
         live = self.spreads > 0 if design.intercept else (self.spreads > 0) | (self.means + self.shifts != 0)
-        self.live = live[self.columns] | (self.columns == 0)
+        live[basis.bends] = True  # their penalty determines them
+        self.live = (live[self.columns] | (self.columns == 0)) & ~self._omitted
+
+    @property
+    def reported_shifts(self) -> Array:
+        """(columns of the basis,): the intercept is taken so far below the shifts, with smooths at their mean."""
+        shifts = self.shifts.copy()
+        shifts[[1 + j for j in self.design.smoothed if self.design.intercept]] = 0
+        return shifts
+
+    def without(self, terms: Array) -> "Problem":
+        """The same terms, of which these are held at 0."""
+        other = copy.copy(self)
+        other._omitted = np.isin(np.arange(len(self)), terms)
+        return other.with_moments(self.moments)
 
     def with_moments(self, moments: Moments) -> "Problem":
         """The same terms, over other moments of the same rows."""
@@ -192,6 +208,7 @@ class Problem:
         if self.moments.complete and not penalised:
             aliased = beta.copy()
             aliased[self.factorisation.kept] = 0
+            aliased[self.bends] = 0
             beta += self.factorisation.solve(self.gram @ aliased) - aliased
         return Linear.fitted(self.moments, self.theta(beta))
 
@@ -212,14 +229,16 @@ def problem_of(
     """Refuses a data set with too few rows, unless it `is_part` of one, as a fold is."""
     rows = dataset.moments.rows
     if not rows:
-        raise InputError(f"No rows are left to learn from{_losses(dataset.tally)}")
+        raise Unlearnable(f"No rows are left to learn from{_losses(dataset.tally)}")
     moments = dataset.moments
     if not dataset.design.is_least_squares:  # its coefficients and its working rows then share one basis
         moments = moments.on(replace(moments.basis, shift=np.append(moments.basis.shift[:-1], 0.0)))
     problem = Problem(dataset.design, moments, penalty.applies, baselines)
-    if rows < problem.live.sum() and not (penalty.applies or dataset.design.underdetermined or is_part):
-        raise InputError(
-            f"There are {counted(rows, 'row')} to learn from and {len(problem):,} terms{_losses(dataset.tally)} "
+    if rows < problem.live[: problem.bends.start].sum() and not (
+        penalty.applies or dataset.design.underdetermined or is_part
+    ):
+        raise Unlearnable(
+            f"There are {counted(rows, 'row')} to learn from and {problem.bends.start:,} terms{_losses(dataset.tally)} "
             "Use more rows or fewer features, or add a penalty with --alpha."
         )
     return problem

@@ -9,6 +9,7 @@ from lrpipe.arrays import Array
 from lrpipe.data.dataset import Dataset
 from lrpipe.design.family import Family
 from lrpipe.fitting.families import fit as families
+from lrpipe.fitting.families.steps import smoothed_step
 from lrpipe.fitting.problem import Problem, problem_of
 from lrpipe.fitting.solvers.penalised import penalised_step
 from lrpipe.fitting.solvers.solver import Solver
@@ -24,9 +25,11 @@ def refitted_rows(terms: int) -> int:
     return max(REFITTED_ROWS, REFITTED_ROWS_PER_TERM * terms)
 
 
-def optimum_of(dataset: Dataset, solver: Solver) -> tuple[Linear, WorkingDataset, Family]:
+def optimum_of(
+    dataset: Dataset, solver: Solver, problem: Problem | None = None
+) -> tuple[Linear, WorkingDataset, Family]:
     """The fit, its last expansion, and the family that scores it."""
-    problem = problem_of(dataset, solver.penalty, is_part=True)
+    problem = problem or problem_of(dataset, solver.penalty, is_part=True)
     if dataset.design.loss == "squared":
         optimum = families.optimum_of(problem, dataset, solver)
         return problem.linear_at(optimum.linear.theta), optimum.last.working, dataset.design.family
@@ -70,7 +73,9 @@ class OneStep(NamedTuple):
     def fit(self, rows: Dataset) -> list[Linear]:
         assert isinstance(rows, Expansion)
         working = self.working(rows)
-        if self.solver.alpha:
+        if working.basis.splines:
+            step = smoothed_step(self.solver, rows, working).linear.theta
+        elif self.solver.alpha:
             step = penalised_step(
                 self.problem, self.solver.penalty, rows.linear, working, rows.total.weight
             ).linear.theta

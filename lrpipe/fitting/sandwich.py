@@ -27,7 +27,8 @@ class _ResidualMoments(MomentsOf):
     def of(self, block: Block) -> Moments:
         assert self.linear is not None
         block = self.linear.basis.admit(block)
-        return moments_of(block, self.limit, (self.linear.residuals(block) * block.weights_or_ones()) ** 2)
+        weights = (self.linear.residuals(block) * block.weights_or_ones()) ** 2
+        return moments_of(block, self.limit, weights, self.linear.basis.splines)
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,9 @@ class _ClusterScores(Reducer[_Scores]):
         sums = self._zeros(clusters)
         weighted = self.linear.residuals(block) * block.weights_or_ones()
         kernels.add_scores(*row_arguments(self.linear.basis, block), weighted, sums)
+        if splines := self.linear.basis.splines:
+            codes = block.codes[:, block.layout.cluster]
+            sums[:, self.linear.basis.bends] = splines.sums_by_code(block, codes, len(sums), weighted)
         used = sums[:, -1] > 0
         if 2 * used.sum() < len(used):  # as after a filter; with most in use, shared labels merge faster
             return _Scores(Labels([clusters.lists[0].filter(used)]), sums[used])

@@ -7,11 +7,14 @@ from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solvers.exact import solve_exact
 from lrpipe.fitting.solvers.full_batch import descend
 from lrpipe.fitting.solvers.penalised import solve_penalised
+from lrpipe.fitting.solvers.smoothing import solve_smooth
 from lrpipe.fitting.solvers.solver import Solution, Solver
 from lrpipe.fitting.solvers.stochastic import descend_stochastic
 
 
 def _solve_directly(problem: Problem, dataset: Dataset, solver: Solver) -> Solution:
+    if problem.basis.splines:
+        return solve_smooth(problem, solver)
     return solve_penalised(problem, solver) if solver.alpha else solve_exact(problem, dataset)
 
 

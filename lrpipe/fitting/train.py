@@ -10,19 +10,21 @@ from msgspec.structs import replace
 
 from lrpipe.compute.memory import memory_for_moments
 from lrpipe.data.dataset import Dataset
+from lrpipe.design.family import Huber
 from lrpipe.design.terms import NONE_KEPT
 from lrpipe.errors import InputError
 from lrpipe.fitting.alpha import penalty_path
-from lrpipe.fitting.baselines import baselines_of, review_baselines
+from lrpipe.fitting.baselines import baselines_of, commonest_levels, review_baselines
 from lrpipe.fitting.diagnostics import importance_and_leak, review
 from lrpipe.fitting.estimate import Estimate
 from lrpipe.fitting.families.fit import fit_family
+from lrpipe.fitting.importance import feature_importance
 from lrpipe.fitting.inference import infer, total_squares
 from lrpipe.fitting.noise import uneven_noise
-from lrpipe.fitting.predictor import make_predictor
+from lrpipe.fitting.predictor import make_predictor, smearing_of
 from lrpipe.fitting.problem import Problem, problem_of
 from lrpipe.fitting.solve import solve
-from lrpipe.fitting.solvers.solver import Checkpoint, Solver
+from lrpipe.fitting.solvers.solver import Checkpoint, Solution, Solver
 from lrpipe.fitting.working import Expansion
 from lrpipe.linalg.linear import Linear
 from lrpipe.model.fitted import Fitted, PenaltyPath
@@ -46,7 +48,7 @@ def resolve(
         raise InputError(f"With {len(problem):,} terms, {option} needs --memory {memory}. Without it, cg fits them.")
     if solving.solver == "auto":
         solving = replace(solving, solver="exact" if problem.moments.complete else "cg")
-    solver = Solver(solving, penalty, settings.splitting.seed, is_discounted=bool(settings.retraining.half_life))
+    solver = Solver(solving, penalty, settings.splitting.seed, wants_errors=not settings.retraining.half_life)
     if penalty.alpha != "auto" and not (with_path and penalty.applies and solving.solver == "exact"):
         return solver, None
     alpha, path, nearest = penalty_path(problem, dataset, penalty)
@@ -59,17 +61,19 @@ def train(
     earlier: Linear | None = None,
     checkpoint: Checkpoint | None = None,
     baselines: Mapping[str, str] = NONE_KEPT,
+    bare: bool = False,
 ) -> Training:
     """`earlier` is the model that this one follows, from which an iterative solver may start.
 
-    `baselines` are the levels to keep as such, by category.
+    `baselines` are the levels to keep as such, by category. A `bare` model has no errors, importance or checks.
     """
     design = dataset.design
     problem = problem_of(dataset, settings.penalty, baselines)
-    on_baselines = review_baselines(problem, settings, first_fit=earlier is None)
-    solver, path = resolve(problem, dataset, settings, with_path=design.is_least_squares)
+    on_baselines = [] if bare else review_baselines(problem, settings, first_fit=earlier is None)
+    solver, path = resolve(problem, dataset, settings, with_path=design.is_least_squares and not bare)
+    solver = dataclasses.replace(solver, wants_errors=solver.wants_errors and not bare)
     if solver.name != "exact":
-        solver = dataclasses.replace(solver, start=earlier, checkpoint=checkpoint)
+        solver = dataclasses.replace(solver, start=earlier or solver.start, checkpoint=checkpoint)
     elif not design.is_least_squares:
         solver = dataclasses.replace(solver, start=solver.start or earlier)
     if design.is_least_squares:
@@ -86,15 +90,23 @@ def train(
     names = problem.terms.names
     coefficients = linear.theta[problem.columns] + 0.0  # the sum turns -0.0 into 0.0
     if design.intercept:
-        coefficients[0] = linear.intercept(solution.correction)
+        coefficients[0] = linear.intercept(problem.reported_shifts[problem.basis.numbers], solution.correction)
     origin = estimate.origin
-    checks = [*design.remarks, *estimate.checks, *review(problem, dataset.sample, settings), *on_baselines]
+    checks = [
+        *design.remarks,
+        *estimate.checks,
+        *([] if bare else review(problem, dataset.sample, settings)),
+        *on_baselines,
+    ]
+    listed = problem.terms.listed
+    family = design.family if estimate.scale is None else Huber(estimate.scale)
+    freedom = _smooth_freedom(problem, solution)
     streamed = solution.descent.epochs if solution.descent and solver.options.stochastic else 0
     # A retrain has its moments from earlier runs, and reads only a sample besides its passes.
     has_moments = earlier is not None and dataset.passes and not design.is_least_squares
     model = Fitted(
-        coefficients=dict(zip(names, coefficients.tolist())),
-        aliased=[names[j] for j in solution.aliased],
+        coefficients={names[j]: value for j, value in zip(listed.tolist(), coefficients[listed].tolist())},
+        aliased=[names[j] for j in np.intersect1d(solution.aliased, listed).astype(int)],
         rows=problem.moments.rows,
         weight=problem.weight,
         dropped=dict(+dataset.tally.dropped),
@@ -110,11 +122,18 @@ def train(
         path=path,
         options=settings.options(without=RESOURCES),
         design=design,
-        columns=np.flatnonzero(origin >= 0)[np.searchsorted(origin[origin >= 0], problem.columns)].tolist(),
+        columns=np.flatnonzero(origin >= 0)[np.searchsorted(origin[origin >= 0], problem.columns[listed])].tolist(),
         predictor=estimate.predictor,
         inference=estimate.inference,
         r2=estimate.r2,
         importance=estimate.importance,
+        feature_importance={} if bare else feature_importance(problem, dataset, solver, estimate, family),
+        smooths={name: sum(own.values()) for name, own in freedom.items()},
+        smooth_freedom={column: each for own in freedom.values() for column, each in own.items()},
+        strengths=solution.smoothing.strengths.tolist() if solution.smoothing else [],
+        smearing=smearing_of(design, linear, dataset.sample),
+        commonest={} if bare else commonest_levels(problem),
+        spans={name: span[1:] for name, span in dataset.tally.spans.items()},
         uneven_noise=estimate.uneven_noise,
         deviance=estimate.deviance,
         null_deviance=estimate.null_deviance,
@@ -126,13 +145,24 @@ def train(
     return Training(model, estimate.expansion)
 
 
+def _smooth_freedom(problem: Problem, solution: Solution) -> dict[str, dict[int, float]]:
+    """For each smooth, the effective degrees of freedom of each of its columns."""
+    found: dict[str, dict[int, float]] = {spline.name: {} for spline in problem.basis.splines.each}
+    if solution.smoothing:
+        freedom = dict(zip(problem.columns.tolist(), solution.smoothing.freedom.tolist()))
+        for group in (group for group in problem.terms.groups if group.is_smooth):
+            found[group.name] |= {column: freedom[column] for column in group.columns.tolist()}
+    return found
+
+
 def _least_squares(problem: Problem, dataset: Dataset, solver: Solver, settings: Settings) -> Estimate:
     solution = solve(problem, dataset, solver)
     predictor, origin = make_predictor(problem, solution.linear)
     inference, doubts = infer(problem, solution, dataset, solver.options, origin) if solver.has_errors else (None, [])
     importance, leak = importance_and_leak(problem, solution, settings)
     sample = dataset.sample
-    noise = uneven_noise(dataset.design, solution.linear, sample, list(importance)) if inference and sample else ""
+    leading = [*(dataset.design.numeric[j].name for j in dataset.design.smoothed), *importance]
+    noise = uneven_noise(dataset.design, solution.linear, sample, leading) if inference and sample else ""
     total = total_squares(problem, solution)
     return Estimate(
         solution=solution,

@@ -90,11 +90,11 @@ def validate(model: Fitted, dataset: Dataset, expansion: Expansion | None) -> Cr
     """The cross-validated score of the model that was fitted to `dataset`. None unless its moments are complete."""
     if not dataset.moments.complete:
         return None
-    solver = Solver(Solving(solver="exact"), model.penalty)
+    solver = Solver(Solving(solver="exact"), model.penalty, strengths=np.array(model.strengths), keeps_strengths=True)
     if expansion is None:
         folds = dataset.summary(needs_roots(dataset, model.penalty))
         costs = cross_validate(folds, folds, functools.partial(refit, solver), folds.folds)
-    elif model.rows <= refitted_rows(len(model.coefficients)):
+    elif model.rows <= refitted_rows(len(model.coefficients) + len(model.smooth_freedom)):
         folds = dataset.pilot(model.rows)
         fit = functools.partial(refit, replace(solver, start=model.linear))
         costs = cross_validate(folds, folds, fit, folds.folds, functools.partial(mean_deviance, family=model.family))

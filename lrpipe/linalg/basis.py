@@ -11,20 +11,23 @@ from lrpipe.kernels import tiles
 from lrpipe.kernels.panels import Expansion
 from lrpipe.linalg.block import Block, Layout, UnexpectedRows
 from lrpipe.linalg.labels import Labels
+from lrpipe.linalg.splines import NO_SPLINES, Splines
 
 
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """In order: a constant, the numbers, an indicator for each number that has missing values, and all levels.
+    """In order: a constant, the numbers, an indicator for each that has missing values, the splines, all levels.
 
     A number enters less its shift, and as 0 where it is missing. With shifts at the means, that is
     mean imputation. `expand` is the definition, and kernels that take an `expansion` must agree with it.
+    They leave out the splines, which have kernels of their own.
     """
 
     layout: Layout
     shift: Array  # (numbers,): the features and the target
     imputed: Array  # (indicators,): sorted positions of the numbers that have an indicator
     labels: Labels  # of the factors
+    splines: Splines = NO_SPLINES
 
     def __post_init__(self) -> None:
         if len(self.imputed) and (np.diff(self.imputed, prepend=-1, append=self.layout.numeric) <= 0).any():
@@ -43,8 +46,14 @@ class Basis:
         return slice(1, 1 + self.layout.numeric)
 
     @property
+    def bends(self) -> slice:
+        """The columns of the splines."""
+        first = self.numbers.stop + len(self.imputed)
+        return slice(first, first + self.splines.size)
+
+    @property
     def dense(self) -> int:
-        return 1 + self.layout.numeric + len(self.imputed)
+        return int(self.bends.stop)
 
     @functools.cached_property
     def starts(self) -> Array:
@@ -59,7 +68,7 @@ class Basis:
     def indicators(self) -> Array:
         """(numbers,): the column of each one's indicator, or -1."""
         columns = np.full(self.layout.numeric, -1, dtype=np.int64)
-        columns[self.imputed] = np.arange(self.numbers.stop, self.dense)
+        columns[self.imputed] = np.arange(self.numbers.stop, self.bends.start)
         return columns
 
     def levels(self, factor: int) -> slice:
@@ -73,7 +82,10 @@ class Basis:
         """(size,): where each of these columns stands in `other`, or -1."""
         maps = self.labels.maps_to(other.labels)
         levels = [np.where(found < 0, -1, start + found) for start, found in zip(other.starts, maps)]
-        return np.concatenate([np.arange(self.numbers.stop), other.indicators[self.imputed], *levels])
+        bends = np.arange(other.bends.start, other.dense) if self.splines == other.splines else [-1] * self.splines.size
+        return np.concatenate(
+            [np.arange(self.numbers.stop), other.indicators[self.imputed], np.array(bends, int), *levels]
+        )
 
     def admit(self, block: Block, predicting: bool = False) -> Block:
         """The rows with codes that point into this basis, checked so that a kernel may index by them.
@@ -119,6 +131,8 @@ class Basis:
         out[:, 0] = 1
         out[:, self.numbers] = np.where(missing, 0, numbers)
         out[:, self.indicators[self.imputed]] = missing[:, self.imputed]
+        if self.splines:
+            out[:, self.bends] = self.splines.expand(block)
         codes = block.recoded(self.labels).codes
         for f, multiplier in enumerate(block.layout.multipliers[: self.layout.factors]):
             rows = np.flatnonzero(codes[:, f] >= 0)

@@ -35,8 +35,8 @@ class UnexpectedRows(InputError):
 class Layout(NamedTuple):
     """Where each role stands among a block's columns. Nothing else may assume a position.
 
-    The values hold the features, the target, and then the weight, the factors' multipliers and the
-    offset if there are any. The codes hold the factors, then the cluster if there is one.
+    The values hold the features, the target, and then the weight, the factors' multipliers, the
+    offset and the period if there are any. The codes hold the factors, then the cluster if there is one.
     """
 
     features: int  # how many numeric terms there are
@@ -44,6 +44,7 @@ class Layout(NamedTuple):
     weight: int = -1  # the column of weights, or -1
     clustered: bool = False
     offset: int = -1  # the column that is added to every prediction, or -1
+    period: int = -1  # the column that a backtest cuts into periods, or -1
 
     @classmethod
     def of(
@@ -79,7 +80,7 @@ class Layout(NamedTuple):
 
     @property
     def width(self) -> int:
-        return max(self.target, self.weight, self.offset, *self.multipliers) + 1
+        return max(self.target, self.weight, self.offset, self.period, *self.multipliers) + 1
 
     @property
     def code_width(self) -> int:
@@ -253,9 +254,12 @@ class Block:
         whole = replace(Block.join(blocks), folds=np.concatenate(folds) if folds else None)
         if all(block.discount == 1 for block in blocks):
             return whole
-        weights = np.concatenate([block.weights_or_ones() for block in blocks])
-        layout = whole.layout._replace(weight=whole.layout.width)
-        return replace(whole, layout=layout, panels=(*whole.panels, weights[:, None]))
+        return whole.weighted(np.concatenate([block.weights_or_ones() for block in blocks]))
+
+    def weighted(self, weights: Array) -> "Block":
+        """With these weights in place of any of its own."""
+        layout = self.layout._replace(weight=self.layout.width)
+        return replace(self, layout=layout, panels=(*self.panels, weights[:, None]), discount=1.0)
 
     def place(self, blocks: Iterable["Block"], places: Array) -> None:
         """Fill this block: the nth row of `blocks` goes to `places[n]`."""

@@ -63,6 +63,8 @@ class Linear:
         linear = self._knowing(block.labels)
         codes = linear.basis.admit(block, predicting=True).codes
         tiles.predict(block.columns, codes, linear.basis.expansion(block.layout), linear.theta, linear.unseen, out)
+        if self.basis.splines:
+            self.basis.splines.add_effects(block, self.theta[self.basis.bends], out)
         if block.layout.offset >= 0:
             out += block.offset
         return out
@@ -71,16 +73,19 @@ class Linear:
         """Prediction less target."""
         return np.asarray(self.predict(block) - block.target)
 
-    def intercept(self, correction: Array | None = None) -> float:
-        """The prediction at zero, summed exactly. `correction` holds digits that theta has no room for."""
-        shifts = [1.0, *-self.basis.shift]
+    def intercept(self, distances: Array, correction: Array | None = None) -> float:
+        """The prediction where the numbers lie so far below their shifts, summed exactly.
+
+        `correction` holds digits that theta has no room for.
+        """
+        shifts = [1.0, *-distances]
         vectors = [self.theta] if correction is None else [self.theta, correction]
         if not all(map(math.isfinite, self.theta[: len(shifts)])):
             return math.nan
         return float(sum(Fraction(a) * Fraction(b) for vector in vectors for a, b in zip(shifts, vector)))
 
     def on(self, basis: Basis) -> Array:
-        """The same function as a vector over another basis."""
+        """The same function as a vector over another basis. It loses its bends if that has other splines."""
         if (knowing := self._knowing(basis.labels)) is not self:
             return knowing.on(basis)
         theta = np.concatenate([np.zeros(basis.dense), np.repeat(self.unseen, basis.labels.sizes)])

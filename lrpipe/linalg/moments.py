@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from lrpipe.arrays import Array, as_json, from_json
-from lrpipe.kernels import tiles
+from lrpipe.kernels import strips, tiles
 from lrpipe.kernels.panels import joined
 from lrpipe.linalg.basis import Basis
 from lrpipe.linalg.block import Block, Layout, UnexpectedRows
 from lrpipe.linalg.labels import Labels
+from lrpipe.linalg.splines import NO_SPLINES, Splines
 
 NARROW_COLUMNS = 128  # above this, BLAS beats the register kernel
 
@@ -99,7 +100,8 @@ class Moments:
         """The moments with every weight multiplied by `discount`."""
         if discount == 1:
             return self
-        return replace(self, gram=self.gram * discount, tally=self.tally * [1, discount, discount], root=None)
+        root = None if self.root is None else self.root * math.sqrt(discount)
+        return replace(self, gram=self.gram * discount, tally=self.tally * [1, discount, discount], root=root)
 
     def on(self, basis: Basis, complete: bool = True) -> "Moments":
         """The same moments in a basis that has all of these columns, and perhaps more."""
@@ -150,9 +152,9 @@ class Moments:
         return {f"{prefix}header": as_json((*header, len(self.gram))), f"{prefix}numbers": numbers}
 
     @staticmethod
-    def from_arrays(layout: Layout, arrays: dict[str, Array], prefix: str) -> "Moments":
+    def from_arrays(layout: Layout, arrays: dict[str, Array], prefix: str, splines: Splines = NO_SPLINES) -> "Moments":
         rows, log_weights, imputed, lists, side = from_json(arrays[f"{prefix}header"])
-        dense = 1 + layout.numeric + len(imputed)
+        dense = 1 + layout.numeric + len(imputed) + splines.size
         sizes = [layout.numeric] * 3 + [3 * sum(map(len, lists)), dense * side]
         shift, low, high, tally, top, pairs = np.split(arrays[f"{prefix}numbers"], np.cumsum(sizes))
         gram = np.zeros((side, side))
@@ -161,7 +163,7 @@ class Moments:
         cells, products = pairs.reshape(2, -1)
         i, j = np.divmod(cells.astype(np.int64), max(side - dense, 1))
         gram[dense + i, dense + j] = gram[dense + j, dense + i] = products
-        basis = Basis(layout, shift, np.array(imputed, dtype=np.int64), Labels.from_lists(lists))
+        basis = Basis(layout, shift, np.array(imputed, dtype=np.int64), Labels.from_lists(lists), splines)
         return Moments(basis, rows, gram, tally.reshape(-1, 3), low, high, log_weights)
 
 
@@ -188,7 +190,7 @@ def merge_moments(many: Sequence[Moments], limit: int) -> Moments:
     total = observed.sum(axis=0)
     mean = anchor + ((shifts - anchor) * observed + offsets).sum(axis=0) / np.where(total > 0, total, 1)
     imputed = np.unique(np.concatenate([m.basis.imputed for m in many]))
-    basis = Basis(many[0].basis.layout, mean, imputed, Labels.union([m.basis.labels for m in many]))
+    basis = replace(many[0].basis, shift=mean, imputed=imputed, labels=Labels.union([m.basis.labels for m in many]))
     gram, tally = _zeros(basis, basis.size <= limit and all(m.complete for m in many))
     for each in many:
         each._add_to(basis, gram, tally)
@@ -197,19 +199,19 @@ def merge_moments(many: Sequence[Moments], limit: int) -> Moments:
     return Moments(basis, sum(m.rows for m in many), gram, tally, low, high, sum(m.log_weights for m in many), root)
 
 
-def moments_of(block: Block, limit: int, weights: Array | None = None) -> Moments:
+def moments_of(block: Block, limit: int, weights: Array | None = None, splines: Splines = NO_SPLINES) -> Moments:
     """The moments of one block, under its own weights unless others are given.
 
     Labels outlast their rows, as after a filter. Those that no row uses do not count toward `limit`.
     """
-    moments = _moments_of_all_labels(block, limit, weights)
+    moments = _moments_of_all_labels(block, limit, weights, splines)
     if moments.used_size > limit:  # too wide anyway, and blocks that keep their shared labels merge faster
         return moments
     used = moments.without_unused_levels()
-    return used if used.complete else _moments_of_all_labels(block.recoded(used.basis.labels), limit, weights)
+    return used if used.complete else _moments_of_all_labels(block.recoded(used.basis.labels), limit, weights, splines)
 
 
-def _moments_of_all_labels(block: Block, limit: int, weights: Array | None) -> Moments:
+def _moments_of_all_labels(block: Block, limit: int, weights: Array | None, splines: Splines) -> Moments:
     layout = block.layout
     block.check_shape(layout.width, layout.code_width)
     block.check_codes(block.labels.sizes)
@@ -217,7 +219,7 @@ def _moments_of_all_labels(block: Block, limit: int, weights: Array | None) -> M
     log_weights = float(np.log(block.column(layout.weight), dtype=np.float64).sum()) if layout.weighted else 0.0
     low, high, missing = block.extremes[:, : layout.numeric]
     labels = Labels(block.labels.lists[: layout.factors]) if layout.clustered else block.labels
-    basis = Basis(layout, _centres(block, low, high), np.flatnonzero(missing), labels)
+    basis = Basis(layout, _centres(block, low, high), np.flatnonzero(missing), labels, splines)
     return Moments(basis, len(block), *_products(block, basis, weights, basis.size <= limit), low, high, log_weights)
 
 
@@ -245,18 +247,42 @@ def _products(block: Block, basis: Basis, weights: Array, complete: bool) -> tup
     gram, tally = _zeros(basis, complete)
     if block.layout.factors:
         _add_levels(block, basis, weights, gram, tally)
-    gram[: basis.dense, : basis.dense] = _dense_gram(block, basis, weights)
+    plain = basis.bends.start
+    gram[:plain, :plain] = _dense_gram(block, basis, weights)
+    if basis.splines:
+        _add_splines(block, basis, weights if len(weights) else np.ones(len(block)), gram)
     return gram, tally
+
+
+def _add_splines(block: Block, basis: Basis, weights: Array, gram: Array) -> None:
+    splines = basis.splines
+    plain = basis.bends.start
+    own = np.zeros((splines.span, splines.span))
+    with_dense = np.zeros((splines.span, plain))
+    with_levels = np.zeros((len(gram) - basis.dense, splines.span))
+    for rows, strip in splines.strips(block):
+        strips.add_own_products(*strip, weights[rows], own)
+        tile = np.empty((plain, rows.stop - rows.start))
+        tiles.load_tile(block.columns, basis.expansion(block.layout), rows.start, tile.shape[1], tile)
+        strips.add_dense_products(*strip, np.ascontiguousarray((tile * weights[rows]).T), with_dense)
+        for f, multiplier in enumerate(block.layout.multipliers if len(with_levels) else ()):
+            factors = weights[rows] * (block.column(multiplier)[rows] if multiplier >= 0 else 1)
+            codes = np.array(block.codes[rows, f])
+            strips.add_by_code(*strip, codes, factors, with_levels[basis.starts[f] - basis.dense :])
+    with_own = splines.mixed(own + own.T).T
+    gram[basis.bends] = splines.mixed(np.hstack([with_dense, with_own, with_levels.T]))
+    gram[:, basis.bends] = gram[basis.bends].T
 
 
 def _add_levels(block: Block, basis: Basis, weights: Array, gram: Array, tally: Array) -> None:
     dense = basis.dense
-    cross = np.zeros((len(gram) - dense, -(-dense // 4) * 4))
+    plain = basis.bends.start
+    cross = np.zeros((len(gram) - dense, -(-plain // 4) * 4))
     tiles.add_levels(block.columns, block.codes, basis.expansion(block.layout), weights, tally, cross)
     if not len(cross):
         return
-    gram[dense:, :dense] = cross[:, :dense]
-    gram[:dense, dense:] = cross[:, :dense].T
+    gram[dense:, :plain] = cross[:, :plain]
+    gram[:plain, dense:] = cross[:, :plain].T
     np.fill_diagonal(gram[dense:, dense:], tally[:, 2])
     for (e, first), (f, second) in itertools.combinations(enumerate(block.layout.multipliers), 2):
         products = weights
@@ -280,8 +306,9 @@ def _centres(block: Block, low: Array, high: Array) -> Array:
 
 
 def _dense_gram(block: Block, basis: Basis, weights: Array) -> Array:
+    """Of the columns before the splines."""
     rows = len(block)
-    dense = basis.dense
+    dense = basis.bends.start
     expansion = basis.expansion(block.layout)
     roots = np.sqrt(weights)
     if dense <= NARROW_COLUMNS and rows > 4096:

@@ -11,6 +11,7 @@ import numpy as np
 from lrpipe.arrays import Array
 from lrpipe.design.design import Design
 from lrpipe.design.family import Family, Huber
+from lrpipe.design.retransformation import Retransformation, Smearing, inverse_of
 from lrpipe.errors import InputError
 from lrpipe.linalg.basis import Basis
 from lrpipe.linalg.labels import Labels
@@ -104,6 +105,14 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     condition: float | None = None
     passes: int = 1  # over the rows, the one for the moments included
     importance: dict[str, float] = {}  # by feature, the rise in mean deviance if it is dropped
+    feature_importance: dict[str, float] = {}  # by column of the data, the rise in the own score without it
+    smooths: dict[str, float] = {}  # their effective degrees of freedom
+    smooth_freedom: dict[int, float] = {}  # the same by column of the basis
+    strengths: list[float] = []  # of their penalties
+    smearing: Smearing | None = None  # if the target is transformed
+    commonest: dict[str, str] = {}  # by category, the level with the most rows
+    spans: dict[str, tuple[float, float, float]] = {}  # of numbers that are no terms: about the least, mean and most
+    half_life: float | None = None  # the one that was used
     baselines: dict[str, str] = {}  # by category, the level that its terms are measured from
     uneven_noise: str = ""  # what the size of the residuals clearly depends on, if anything
     checks: list[str] = []
@@ -124,6 +133,11 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return self.design.family if self.scale is None else Huber(self.scale)
 
     @property
+    def retransformation(self) -> Retransformation | None:
+        inverse = inverse_of(self.design)
+        return Retransformation(inverse, self.smearing) if inverse and self.smearing else None
+
+    @property
     def score(self) -> float:
         """In training, as its family measures it."""
         weight = self.weight or self.rows
@@ -138,7 +152,8 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def linear(self) -> Linear:
         p = self.predictor
         layout = self.design.for_prediction().layout
-        basis = Basis(layout, np.array(p.shift), np.array(p.imputed, dtype=np.int64), Labels.from_lists(p.labels))
+        imputed = np.array(p.imputed, dtype=np.int64)
+        basis = Basis(layout, np.array(p.shift), imputed, Labels.from_lists(p.labels), self.design.splines)
         sizes = (len(p.theta), len(p.shift), len(p.labels), len(p.unseen))
         # Kernels do not check their indices, so an edited file must not reach them.
         if sizes != (basis.size, layout.numeric, *[len(layout.multipliers)] * 2) or len(p.margins) not in (
@@ -163,13 +178,13 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         linear = self.linear
         plain = np.array(linear.basis.layout.multipliers) < 0
         averages = np.repeat([0.0, *linear.unseen * plain], [linear.basis.dense, *linear.basis.labels.sizes])
-        centred: Array = (linear.theta - averages)[self.columns]
+        centred: Array = (linear.theta - averages)[np.array(self.columns, int)]
         return centred
 
     def covariance_root(self) -> Array:
         if self.inference is None:
             raise InputError(
-                "This model has no standard errors, so it gives no intervals. "
+                "This model has no standard errors, so it gives no intervals or tests. "
                 "Fit it with --solver exact, without --alpha or --half-life."
             )
         return np.frombuffer(self.inference.root, "<f8").reshape(len(self.predictor.theta), -1)
@@ -203,6 +218,9 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             "condition": self.condition,
             **{name: getattr(self.inference, name, None) for name in ("adjusted_r2", "f_statistic", "aic", "bic")},
             "importance": self.importance,
+            "feature_importance": self.feature_importance,
+            "smooths": self.smooths,
+            "half_life": self.half_life,
             "checks": self.checks,
             "path": self.path,
         }

@@ -18,7 +18,7 @@ from lrpipe.design.encoder import BAD, Tally
 from lrpipe.errors import InputError, counted
 from lrpipe.model.predict import Predicting, Remarks
 from lrpipe.options.groups import Reading
-from lrpipe.readers.files import File
+from lrpipe.readers.files import BAD_ROWS_NAME, File
 from lrpipe.readers.parts import SourcePart, task_bytes_of
 
 _SEPARATORS = {"csv": ",", "tsv": "\t"}
@@ -53,6 +53,13 @@ def write_bad_rows(tally: Tally, url: str, mode: int | None = None) -> None:
         storage.replace(url, _csv(pl.DataFrame(rows, schema=BadRow._fields, orient="row"), ",", True), mode)
         which = "See" if count == len(rows) else f"The first {len(rows):,} are in"
         progress.note(f"Skipped {counted(count, 'bad row')}. {which} {storage.shown(url)}.")
+
+
+def note_bad_rows(tally: Tally, origins: Sequence[Any]) -> None:
+    """They are written to the working folder."""
+    if tally.bad_rows:
+        url = storage.absolute(BAD_ROWS_NAME)
+        write_bad_rows(tally, url, mode_for(url, urls_of(origins)))
 
 
 def urls_of(origins: Iterable[Any]) -> list[str]:

@@ -14,6 +14,8 @@ from lrpipe.compute import progress
 from lrpipe.compute.engine import Engine
 from lrpipe.design.design import ABSENT, JOINER, columns_of
 from lrpipe.design.encoder import Encoder, Tally, unseen_levels
+from lrpipe.design.retransformation import Retransformation, inverse_of
+from lrpipe.design.scope import type_of
 from lrpipe.errors import InputError, counted, listed, quoted
 from lrpipe.linalg.block import Block, slices
 from lrpipe.model.fitted import Fitted
@@ -49,7 +51,7 @@ class Remarks:
             Tally.sum(each.tally for each in many),
         )
 
-    def lines(self, model: Fitted) -> Iterator[str]:
+    def lines(self) -> Iterator[str]:
         if self.tally.unseen:
             rows = counted(self.tally.unseen, "row")
             yield f"{rows} had a level not seen in training ({listed(self.unseen)}), and got its mean effect."
@@ -62,8 +64,10 @@ class Remarks:
             yield f"{counted(self.far_rows, 'row')} lay far outside the training range ({listed(self.far)})."
         for reason, count in self.tally.dropped.items():
             yield f"{counted(count, 'row')} with {reason} got no prediction."
-        if model.design.transformed:
-            yield f"Predictions are on the scale of {model.design.target.name}."
+
+
+def _ordered(a: Array, b: Array) -> tuple[Array, Array]:
+    return np.minimum(a, b), np.maximum(a, b)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,17 +76,37 @@ class Predicting:
 
     model: Fitted
     interval: float | None = None
-    scale: str | None = None  # "link" for the linear predictor
+    scale: str | None = None  # "link" for the linear predictor, "original" for the own units of a transformed target
+    residuals: bool = False  # whether to read the target too, and give it less the prediction
 
     def __post_init__(self) -> None:
-        if self.scale not in (None, "link"):
-            raise InputError(f"--scale cannot be {quoted(self.scale)}. It takes 'link'.")
+        if self.scale not in (None, "link", "original"):
+            raise InputError(f"--scale cannot be {quoted(self.scale)}. It takes 'link' or 'original'.")
+        if self.scale == "link" and self.residuals and self.model.family.link != "identity":
+            raise InputError("--residuals does not go with --scale link: a target such as 0 has no value there.")
+        if self.scale == "original" and not self.model.retransformation:
+            self._refuse_original()
         if self.interval is not None:
             if not 0 < self.interval < 1:
                 raise InputError(f"--interval {self.interval:g} must lie between 0 and 1, such as 0.95.")
             self.model.covariance_root()
 
+    def _refuse_original(self) -> None:
+        """A plain target is in its own units already."""
+        design = self.model.design
+        if inverse_of(design):
+            raise InputError("This model has not kept the residuals that --scale original needs. Fit it again.")
+        if design.transformed and type_of(design.target.expr) != "boolean":
+            raise InputError(
+                f"--scale original cannot undo {quoted(design.target.name)}. It undoes logarithms, roots and "
+                "arithmetic with constants, in a model without a --family."
+            )
+
     def remark(self) -> None:
+        design = self.model.design
+        if (design.transformed or self.model.retransformation) and not self._back:
+            hint = " For its own units, pass --scale original." if self.model.retransformation else ""
+            progress.note(f"Predictions are on the scale of {design.target.name}.{hint}")
         if self.interval and self.model.uneven_noise and getattr(self.model.inference, "kind", "") == "classical":
             progress.note(
                 f"The noise varies with {self.model.uneven_noise}, and these intervals take it to be even: "
@@ -91,18 +115,32 @@ class Predicting:
 
     @property
     def _outputs(self) -> list[str]:
-        return ["prediction", "lower", "upper"] if self.interval else ["prediction"]
+        return ["prediction", *("lower", "upper") * bool(self.interval), *["residual"] * self.residuals]
+
+    @property
+    def _back(self) -> Retransformation | None:
+        return self.model.retransformation if self.scale == "original" else None
+
+    def _rescaled(self, predictor: Array) -> Array:
+        """From the scale of the linear predictor to that of the output."""
+        if self._back:
+            return self._back.inverse(predictor)
+        return predictor if self.scale == "link" else self.model.design.family.mean(predictor)
+
+    def _prediction(self, predictor: Array) -> Array:
+        return self._back.expected(predictor) if self._back else self._rescaled(predictor)
 
     def parts(self, origins: Sequence[Any], reading: Reading, keep: Sequence[str], engine: Engine) -> list[SourcePart]:
         if clash := set(self._outputs).intersection(keep):
             raise InputError(f"--keep {quoted(min(clash))} would clash with an output column. Rename it first.")
         design = self.model.design.for_prediction()
-        use = functools.partial(Source.parts, design=design, keep=keep, labelled=False)
-        return all_parts(origins, Request.of(design, [*keep, *columns_of(design.inputs)], reading), use, engine)
+        use = functools.partial(Source.parts, design=design, keep=keep, labelled=self.residuals)
+        needed = columns_of(design.variables if self.residuals else design.inputs)
+        return all_parts(origins, Request.of(design, [*keep, *needed], reading), use, engine)
 
     def frames(self, part: SourcePart, remarks: Remarks) -> Iterator[pl.DataFrame]:
         for batch in part.batches():
-            encoder = Encoder(part.design, batch, labelled=False)
+            encoder = Encoder(part.design, batch, labelled=self.residuals)
             usable = encoder.usable(remarks.tally)
             block = encoder.block if usable is None else encoder.block.take(usable)
             columns = self.columns(block, remarks)
@@ -121,16 +159,33 @@ class Predicting:
                 dict(zip((f.name for f in self.model.design.factors), unseen.sum(axis=0).tolist()))
             )
         predictor = self.model.linear.predict(block)
-        mean = np.asarray if self.scale == "link" else self.model.design.family.mean
-        prediction = mean(predictor)
-        if self.interval is None:
-            return {"prediction": prediction}
+        columns = {"prediction": self._prediction(predictor)}
+        if self.interval:
+            columns["lower"], columns["upper"] = self._bounds(block, predictor, self.interval, remarks)
+        if self.residuals:
+            target = block.target.astype(np.float64)
+            columns["residual"] = (self._back.inverse(target) if self._back else target) - columns["prediction"]
+        return columns
+
+    def _bounds(self, block: Block, predictor: Array, level: float, remarks: Remarks) -> tuple[Array, Array]:
         block = block.recoded(self.model.linear.basis.labels)
-        half = self._half_widths(block, self.interval)
+        half = self._half_widths(block, level, self.model.family.is_squared)
         for reason, rows in self._without_interval(block):
             remarks.no_interval += Counter({reason: int(np.count_nonzero(rows & ~np.isnan(half)))})
             half[rows] = np.nan
-        return {"prediction": prediction, "lower": mean(predictor - half), "upper": mean(predictor + half)}
+        return _ordered(self._rescaled(predictor - half), self._rescaled(predictor + half))
+
+    def band(self, block: Block) -> dict[str, Array]:
+        """The predictions, with bounds for them and not for new rows. NaN where the model cannot state those."""
+        predictor = self.model.linear.predict(block)
+        half = np.full(len(block), np.nan)
+        if self.interval:
+            block = block.recoded(self.model.linear.basis.labels)
+            half = self._half_widths(block, self.interval, False)
+            for _, rows in self._without_estimate(block):
+                half[rows] = np.nan
+        lower, upper = _ordered(self._prediction(predictor - half), self._prediction(predictor + half))
+        return {"prediction": self._prediction(predictor), "lower": lower, "upper": upper}
 
     def _count_far(self, block: Block, remarks: Remarks) -> None:
         low, high = self.model.feature_ranges
@@ -141,9 +196,19 @@ class Predicting:
         far = np.zeros(len(block), bool)
         for j in np.flatnonzero((high > low) & ((least < low) | (most > high))).tolist():
             outside = (block.column(j) < low[j]) | (block.column(j) > high[j])
-            remarks.far[self.model.design.numeric[j].name] += int(outside.sum())
+            number = self.model.design.numeric[j]
+            remarks.far[number.whole or number.name] += int(outside.sum())
             far |= outside
         remarks.far_rows += int(far.sum())
+
+    def _without_estimate(self, block: Block) -> Iterator[tuple[str, Array]]:
+        model = self.model
+        if model.separated:
+            terms = [column for name, column in zip(model.coefficients, model.columns) if name in model.separated]
+            basis = model.linear.basis
+            touched = (np.any(basis.expand(piece)[:, terms] != 0, axis=1) for piece in slices([block], basis.size))
+            yield "a separated term has no error", np.concatenate([np.empty(0, bool), *touched])
+        yield "nothing shows how far a new level lies from the others", np.min(block.codes, axis=1, initial=0) < 0
 
     def _without_interval(self, block: Block) -> Iterator[tuple[str, Array]]:
         """The rows whose error the model cannot state, with the reason."""
@@ -156,23 +221,19 @@ class Predicting:
                 f"the noise varies with {model.uneven_noise}, and so no one width is right ({remedy})",
                 np.ones(len(block), bool),
             )
-        if model.separated:
-            terms = [column for name, column in zip(model.coefficients, model.columns) if name in model.separated]
-            basis = model.linear.basis
-            touched = (np.any(basis.expand(piece)[:, terms] != 0, axis=1) for piece in slices([block], basis.size))
-            yield "a separated term has no error", np.concatenate([np.empty(0, bool), *touched])
-        yield "nothing shows how far a new level lies from the others", np.min(block.codes, axis=1, initial=0) < 0
+        yield from self._without_estimate(block)
         is_gaussian = model.family.is_squared  # an interval for a mean has no noise to hide it in
         unknown = "the error of an imputed value would come on top"
         for j in np.flatnonzero(block.extremes[2, : len(model.design.numeric)]).tolist():
-            if (predictor.theta[1 + j] * predictor.spread[1 + j]) ** 2 > NEGLIGIBLE * model.rmse**2 * is_gaussian:
+            variance = (predictor.theta[1 + j] * predictor.spread[1 + j]) ** 2
+            if j in model.design.smoothed or variance > NEGLIGIBLE * model.rmse**2 * is_gaussian:
                 yield unknown, np.isnan(block.column(j))
         for f, factor in enumerate(model.design.factors):
             if factor.multiplier is not None:
                 yield unknown, block.labels.lists[f].str.ends_with(JOINER + ABSENT).to_numpy()[block.codes[:, f]]
 
-    def _half_widths(self, block: Block, level: float) -> Array:
-        """For a new observation of weight 1, or with another family or loss for its linear predictor."""
+    def _half_widths(self, block: Block, level: float, with_noise: bool) -> Array:
+        """For the linear predictor, or for a new observation of weight 1."""
         from scipy.special import stdtrit
 
         inference = self.model.inference
@@ -184,7 +245,7 @@ class Predicting:
             variances.append(((basis.expand(piece) @ root) ** 2).sum(axis=1))
         freedom = inference.freedom
         noise = 0.0
-        if self.model.family.is_squared:
+        if with_noise:
             freedom = inference.df_residual
             noise = self.model.dispersion or (np.nan if inference.residual_sd is None else inference.residual_sd**2)
         widths: Array = stdtrit(freedom, (1 + level) / 2) * np.sqrt(np.concatenate(variances) + noise)

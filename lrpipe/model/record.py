@@ -4,25 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-
-class Scores(msgspec.Struct, frozen=True, omit_defaults=True):
-    rows: int
-    rmse: float
-    mae: float
-    r2: float | None
-    baseline_rmse: float  # of always predicting the training mean
-    deviance: float | None = None  # the mean, in a family
-    log_loss: float | None = None  # these three in the binomial one
-    brier: float | None = None
-    auc: float | None = None
-    pinball: float | None = None  # these two are means, each under its own loss
-    huber: float | None = None
-    baseline: float | None = None  # the family's or the loss's own score, for the best constant in training
-
-    @property
-    def score(self) -> float:
-        """The model's own."""
-        return next(each for each in (self.deviance, self.pinball, self.huber, self.rmse) if each is not None)
+from lrpipe.model.sums import ErrorSums, Scores
 
 
 class Curve(msgspec.Struct, frozen=True):
@@ -35,6 +17,31 @@ class Curve(msgspec.Struct, frozen=True):
     verdict: Literal["more-data-helps", "plateau"]
     enough_rows: int | None
     rows: int  # training rows when it was drawn
+    too_simple: list[str] = []  # if the curves have met, the smooths that the residuals ask for
+
+
+class Period(msgspec.Struct, frozen=True):
+    name: str
+    scores: Scores
+    sums: ErrorSums
+    key: str = ""  # of a drop: a hash of all that its scores depend on
+
+
+class Backtest(msgspec.Struct, frozen=True):
+    periods: list[Period]
+    pooled: Scores
+    half_life: float | None
+    is_harder: bool | None = None  # in a workspace: whether clearly so than held-out rows
+
+    @property
+    def later(self) -> list[Period]:
+        """The later half of its periods. The earlier ones had little past."""
+        return self.periods[len(self.periods) // 2 :]
+
+    def overview(self) -> dict[str, Any]:
+        periods = [{"period": period.name} | msgspec.to_builtins(period.scores) for period in self.periods]
+        verdict = {} if self.is_harder is None else {"harder": self.is_harder}
+        return {"periods": periods, **msgspec.to_builtins(self.pooled), "half_life": self.half_life, **verdict}
 
 
 class CrossValidation(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -78,3 +85,4 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     held: bool
     shrunk: int | None = None  # the live model's rows, if this one is held for having far fewer
     accepted: list[str] | None = None  # the contents of all drops then, those outside the window too
+    backtest: Backtest | None = None

@@ -3,12 +3,19 @@
 A column may have its proper type in the database, or be the text that a file held.
 """
 
+import functools
+
+import numpy as np
+
+from lrpipe.arrays import Array
 from lrpipe.design.batch import MISSING, label_of
 from lrpipe.design.design import ABSENT, JOINER, Variable
 from lrpipe.design.expression import COMPARISONS, LONG, WHOLE_OPS, Expr
 from lrpipe.design.notation import FALSE_WORDS, MARKERS, TRUE_WORDS, fixed_offset
 from lrpipe.design.scope import type_of
 from lrpipe.kernels.likelihood import LARGEST_PREDICTOR
+from lrpipe.linalg.piecewise import Piecewise
+from lrpipe.linalg.splines import Spline
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.unseen import covered
 
@@ -81,6 +88,18 @@ def _label(sql: str) -> str:
 def _unless(sql: str, absent: list[str]) -> str:
     """Null if it is one of these. The list is searched so that `sql` stands only once."""
     return f"list_filter([{sql}], lambda cell: cell NOT IN ({_texts(absent)}))[1]"
+
+
+def _pieces(function: Piecewise, x: str) -> str:
+    """Of the number that the SQL name `x` has."""
+
+    def polynomial(piece: int) -> str:
+        step = f"({x} - ({_real(function.breaks[max(piece - 1, 0)])}))"
+        coefficients = [f"({_real(each)})" for each in np.trim_zeros(function.coefficients[piece], "b")] or ["0e0"]
+        return functools.reduce(lambda inner, each: f"({each} + {step} * {inner})", reversed(coefficients))
+
+    cases = "".join(f"WHEN {x} < {_real(end)} THEN {polynomial(i)} " for i, end in enumerate(function.breaks))
+    return f"CASE {cases}WHEN {x} IS NOT NULL THEN {polynomial(len(function.breaks))} END"
 
 
 def _is_number(text: str) -> bool:
@@ -197,6 +216,8 @@ class _Writer:
         if expr.op in ("constant", "integer"):
             return _text(str(expr.value)) if type_of(expr) == "text" else f"({_real(float(expr.value or 0))})"
         arguments = [self.value(argument) for argument in expr.args]
+        if expr.op == "pieces":
+            return f"list_transform([{arguments[0]}], lambda x: {_pieces(expr.piecewise, 'x')})[1]"
         if expr.op in ("and", "or"):
             return "CAST(" + f" {expr.op.upper()} ".join(f"{each} != 0" for each in arguments) + " AS INTEGER)"
         if expr.op == "rank":
@@ -266,6 +287,29 @@ class _Writer:
         )
         return f"CASE {joiner.join(key)}{cases}\n    ELSE {otherwise} END" if cases else otherwise
 
+    def spline(self, spline: Spline, coefficients: Array) -> str:
+        """`coefficients` (curves, B-splines) are its own."""
+        design = self._model.design
+        inputs = (
+            f"COALESCE({self.value(design.numeric[each.number].expr)}, {_real(each.fill)})" for each in spline.margins
+        )
+        fields = [f"x{i} := {each}" for i, each in enumerate(inputs)]
+        x, z = (f"struct_extract(smooth, 'x{i}')" for i in range(2))
+        functions = spline.margins[0].functions
+        if len(spline.margins) == 2:
+            rows = coefficients.reshape(spline.margins[0].size, -1)
+            across = (_pieces(functions.combined(unit), x) for unit in np.eye(len(rows)))
+            along = (_pieces(spline.margins[1].functions.combined(row), z) for row in rows)
+            body = "\n    + ".join(f"{a} * {b}" for a, b in zip(across, along))
+        elif spline.factor >= 0:
+            fields.append(f"x1 := {self._level(design.factors[spline.factor].categories[0])}")
+            curves = (_pieces(functions.combined(row), x) for row in coefficients)
+            cases = "".join(f"\n    WHEN {_text(level)} THEN {curve}" for level, curve in zip(spline.levels, curves))
+            body = f"CASE {z}{cases}\n    ELSE 0e0 END"
+        else:
+            body = _pieces(functions.combined(coefficients[0]), x)
+        return f"list_transform([struct_pack({', '.join(fields)})], lambda smooth: {body})[1]"
+
     def _effects(self, f: int) -> dict[str, float]:
         predictor = self._model.predictor
         return dict(zip(predictor.labels[f], predictor.theta[self._model.linear.basis.levels(f)]))
@@ -320,6 +364,8 @@ def to_sql(model: Fitted) -> str:
         centred = f"({writer.value(number.expr)} - ({_real(p.shift[j])}))"
         summands.append(f"COALESCE({_real(p.theta[1 + j])} * {centred}, {_real(if_missing)})")
     summands += map(writer.factor, range(len(design.factors)))
+    if basis.splines:
+        summands += map(writer.spline, basis.splines.each, basis.splines.unmixed(model.linear.theta[basis.bends]))
     summands.append(_real(basis.target_shift))
     if design.offset:
         summands.append(writer.value(design.offset.expr))

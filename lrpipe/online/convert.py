@@ -10,6 +10,7 @@ from scipy.linalg import solve_triangular
 from lrpipe.design.design import JOINER, Design, FactorTerm, Variable
 from lrpipe.design.expression import Expr
 from lrpipe.design.terms import INTERCEPT
+from lrpipe.errors import InputError
 from lrpipe.kernels import rls
 from lrpipe.model.fitted import Fitted, Predictor
 from lrpipe.online.learner import Key, Learner
@@ -17,8 +18,10 @@ from lrpipe.online.learner import Key, Learner
 TRUST_ROWS = 200  # a trained model counts as this many rows against what the stream shows
 
 
-def learner_from(model: Fitted, half_life: float | None) -> Learner:
+def learner_from(model: Fitted, half_life: float | str | None) -> Learner:
     """Starts with the coefficients of `model`. Only a slope for a level that it never saw starts at 0."""
+    if model.smooths:
+        raise InputError("A stream cannot start from a model with smooths. Fit it with bs(x, df=6) in their place.")
     learner = Learner(model.settings.changed(target=model.design.target.name, half_life=half_life))
     learner.design = msgspec.structs.replace(model.design.for_prediction(), where=model.design.where, missing="impute")
     learner.notation = model.design.notation

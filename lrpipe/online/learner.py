@@ -51,6 +51,8 @@ class Learner:
         self.slots: dict[Key, int] = {}
         self.core_cells = np.zeros(rls.CORE.itemsize // 8)
         self.term_cells = np.zeros(16 * rls.TERM.itemsize // 8)
+        if settings.retraining.half_life == "auto":
+            raise InputError("--half-life auto needs a backtest. For a stream, give a number of rows or leave it out.")
         self.core["half_life"] = settings.retraining.half_life or 0.0
         self.core["kind"] = self.family.kind
         self.core["size"] = self.core["fill"][0] = self.core["first_square"][0] = 1  # the constant's column

@@ -4,7 +4,7 @@ from lrpipe.errors import InputError
 from lrpipe.options.groups import Settings, flag
 
 _RATES = ("epochs", "learning_rate", "decay")
-_FROM_MOMENTS = ("l1_ratio", "errors", "cluster")
+_FROM_MOMENTS = ("l1_ratio", "errors", "cluster", "smooth")
 # Of the options that only some solvers take, those that each one does.
 SUPPORTED = {
     "auto": _FROM_MOMENTS,
@@ -52,6 +52,16 @@ _EXCLUSIVE = {
 }
 
 
+def refuse_beside_smooths(settings: Settings) -> None:
+    """For the smooths that only the formula shows, too."""
+    if settings.solving.solver not in ("auto", "exact"):
+        raise InputError(
+            f"Smooths do not go with --solver {settings.solving.solver}. Leave it out, or use bs(x, df=6)."
+        )
+    if settings.penalty.applies:
+        raise InputError("Smooths do not go with --alpha: they have a penalty of their own. Leave it out, or use bs().")
+
+
 def _beyond_losses(settings: Settings) -> str | None:
     """An option that the Huber and quantile losses cannot honour, with the remedy."""
     if settings.columns.family != "gaussian":
@@ -67,8 +77,8 @@ def needing_complete_moments(settings: Settings) -> str | None:
     """An option that cannot do without the products of all columns, if there is one."""
     if settings.solving.solver == "exact":
         return "--solver exact"
-    if settings.penalty.alpha == "auto":
-        return "--alpha auto"
+    if settings.retraining.half_life == "auto":
+        return "--half-life auto"
     if settings.columns.loss != "squared":
         return f"--loss {settings.columns.loss}"
     return next((_as_given(name) for name in _FROM_MOMENTS if name in settings.options()), None)

@@ -10,6 +10,7 @@ Names = tuple[str, ...]
 SolverName = Literal["auto", "exact", "batch", "sgd", "minibatch", "cg"]
 FamilyName = Literal["gaussian", "binomial", "poisson", "gamma", "tweedie"]
 LossName = Literal["squared", "huber", "quantile"]
+Every = Literal["auto", "day", "week", "month", "year"]
 Count = Annotated[int, Meta(ge=1)]
 Positive = Annotated[float, Meta(gt=0, le=1e300)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e300)]
@@ -43,6 +44,7 @@ class Columns(msgspec.Struct, frozen=True, kw_only=True):
     exclude: Annotated[Names, _help("A,B", "Columns to leave out.")] = ()
     categorical: Annotated[Names, _help("A,B", "Columns to treat as categories.")] = ()
     formula: Annotated[str | None, _help("'Y ~ ...'", "The model in R syntax, in place of --target.")] = None
+    smooth: Annotated[Names, _help("A,B|all", "Numeric features that get a curve in place of a line.")] = ()
     family: Annotated[FamilyName, _help("", "binomial is logistic. The last three have a log link.")] = "gaussian"
     power: Annotated[float, Meta(gt=1, lt=2), _help("P", "Of Tweedie's variance.")] = 1.5
     loss: Annotated[LossName, _help("", "huber and quantile resist outliers in the target.")] = "squared"
@@ -57,7 +59,10 @@ class Columns(msgspec.Struct, frozen=True, kw_only=True):
     )
     intercept: Annotated[bool, _help("", "Fit through the origin.")] = True
     cluster: Annotated[str | None, _help("COL", "Standard errors clustered on this column.")] = None
-    time: Annotated[str | None, _help("COL", "The column that orders drops. Default: their names.")] = None
+    time: Annotated[
+        str | None, _help("COL", "The column that orders drops or periods. Drops go by name without it.")
+    ] = None
+    every: Annotated[Every | None, _help("", "The periods of a column of times. auto is month.")] = None
     split_by: Annotated[str | None, _help("COL", "Rows that share this column stay on one side.")] = None
 
 
@@ -106,7 +111,9 @@ class Retraining(msgspec.Struct, frozen=True, kw_only=True):
 
     max_rows: Annotated[Count | Literal["auto"] | None, _help("N|auto", "Train on a random N rows.")] = None
     window: Annotated[Count | None, _help("N", "Learn from the newest N drops.")] = None
-    half_life: Annotated[Positive | None, _help("N", "Halve a drop's weight every N drops.")] = None
+    half_life: Annotated[
+        Positive | Literal["auto"] | None, _help("N|auto", "Halve a weight every N drops or periods.")
+    ] = None
     gate: Annotated[NonNegative, _help("F", "Hold a model that scores this share worse.")] = 0.25
 
 
@@ -154,9 +161,16 @@ DEFAULTS = Settings()
 READING: Names = Reading.__struct_fields__
 RESOURCES: Names = Resources.__struct_fields__
 RUN_ONLY = ("test_size", "split_by", "time", *Retraining.__struct_fields__)
+BACKTEST_ONLY = ("every",)
+NOT_IN_BACKTEST = (*Solving.__struct_fields__, "cluster", "split_by", "test_size", "max_rows", "gate")
 # Options that decide what a drop's stored rows hold. Changing one means reading the files again.
 SHAPES_ROWS = (*READING, *Columns.__struct_fields__, *Splitting.__struct_fields__)
 SHAPES_MODEL = tuple(name for name in GROUP_OF if name not in (*RESOURCES, "gate"))
+
+
+def discount_at(age: int, half_life: float | None) -> float:
+    """What the weights of a drop or period are multiplied by, once so many have followed it."""
+    return max(0.5 ** (age / half_life), 1e-200) if half_life else 1.0
 
 
 def flag(name: str) -> str:

@@ -13,7 +13,7 @@ from lrpipe.errors import InputError, quoted, suggestion
 from lrpipe.options.conflicts import refuse_conflicts
 from lrpipe.options.groups import GROUP_OF, HINTS, Settings, flag
 
-_COMMA_LISTS = ("names", "na_values", "skip_lines", "features", "exclude", "categorical", "decay")
+_COMMA_LISTS = ("names", "na_values", "skip_lines", "features", "exclude", "categorical", "smooth", "decay")
 _PATTERNS = {
     "delimiter": r"space|[\x01-\t\x0b\x0c\x0e-!#-\x7f]",
     "comment": r"none|[!#-~]",
@@ -26,7 +26,7 @@ _ACCEPTED = {
     "skip_lines": "line numbers from 1, such as 2,3",
     "decay": "two positive numbers, such as 5,200",
 }
-_NUMBERS_OR_AUTO = {"alpha": float, "max_rows": int}
+_NUMBERS_OR_AUTO = {"alpha": float, "max_rows": int, "half_life": float}
 
 
 def parse_size(text: str) -> int:

@@ -3,28 +3,12 @@
 import math
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
-
-import numpy as np
 
 from lrpipe.design.design import needs_of
 from lrpipe.errors import counted, listed
 from lrpipe.model.fitted import Fitted
-from lrpipe.model.record import Curve, Record, Scores
-
-
-@dataclass(frozen=True)
-class Row:
-    """One line of the coefficient table."""
-
-    term: str
-    estimate: float
-    aliased: bool
-    std_error: float | None = None
-    t: float | None = None
-    p: float | None = None
-    lower: float | None = None
-    upper: float | None = None
+from lrpipe.model.record import Curve, Record
+from lrpipe.model.sums import Scores
 
 
 def number(value: float | None, digits: int = 4) -> str:
@@ -35,41 +19,6 @@ def number(value: float | None, digits: int = 4) -> str:
 
 def capitalised(name: str) -> str:
     return name[0].upper() + name[1:]
-
-
-def coefficient_rows(model: Fitted, most: int | None = None, level: float = 0.95) -> list[Row]:
-    """In term order. With `most`, only the intercept and the largest standardised effects."""
-    names = list(model.coefficients)
-    estimates = np.array(list(model.coefficients.values()))
-    spreads = np.array(model.predictor.spread)[model.columns]
-    sizes = np.where(np.array(model.columns) == 0, np.inf, np.abs(model.centred_coefficients()) * spreads)
-    aliased = set(model.aliased)
-    rows = []
-    for j in np.sort(np.argsort(-sizes, kind="stable")[:most]):
-        estimate = float(estimates[j])
-        error = model.inference.std_errors[j] if model.inference else None
-        tests: tuple[float, ...] = ()
-        if model.inference and error is not None:
-            from scipy.special import stdtr, stdtrit
-
-            df = model.inference.freedom
-            t = estimate / error if error else math.nan
-            half = float(stdtrit(df, (1 + level) / 2) * error)
-            tests = (error, t, float(2 * stdtr(df, -abs(t))), estimate - half, estimate + half)
-        rows.append(Row(names[j], estimate, names[j] in aliased, *tests))
-    return rows
-
-
-def coefficient_cells(model: Fitted, most: int | None) -> list[list[str]]:
-    """The table as text, headings first."""
-    statistic = "z" if model.inference and model.inference.normal else "t"
-    headings = ["Term", "Estimate", *(("Std. error", statistic, "p", "2.5%", "97.5%") if model.inference else ())]
-    cells = [headings]
-    for row in coefficient_rows(model, most):
-        p = "<2e-16" if row.p is not None and row.p < 2e-16 else number(row.p, 2)
-        tests = [number(row.std_error), number(row.t, 3), p, number(row.lower), number(row.upper)]
-        cells.append([row.term, "aliased" if row.aliased else number(row.estimate, 6), *tests][: len(headings)])
-    return cells
 
 
 def headline(model: Fitted) -> str:
@@ -88,6 +37,7 @@ def headline(model: Fitted) -> str:
         if model.settings.penalty.alpha == "auto":
             how += " by cross-validation"
     size = f"{counted(model.rows, 'row')}, {counted(len(model.coefficients), 'term')}"
+    size += f", {counted(len(model.smooths), 'smooth')}" if model.smooths else ""
     event = f" = {design.event}" if design.event else ""
     offset = f", offset {design.offset.name}" if design.offset else ""
     return f"{design.target.name}{event}: {size}, {how}{offset}"
@@ -120,9 +70,13 @@ def fit_statistics(model: Fitted) -> Iterator[str]:
         yield f"Standard errors are clustered on {model.design.cluster.name} ({inference.df_tests + 1:,} clusters)"
 
 
+def _is_discounted(model: Fitted) -> bool:
+    return bool(model.half_life) or model.settings.retraining.half_life not in (None, "auto")
+
+
 def _least_squares(model: Fitted) -> Iterator[str]:
     inference = model.inference
-    weighted = "Weighted " if model.design.weights or model.settings.retraining.half_life else ""
+    weighted = "Weighted " if model.design.weights or _is_discounted(model) else ""
     scale = f" on the scale of {model.design.target.name}" if model.design.transformed else ""
     first = f"{weighted}RMSE {number(model.rmse)}{scale}, R² {number(model.r2)}"
     if inference is None:
@@ -175,7 +129,9 @@ def data_notes(model: Fitted, whole: bool = False) -> Iterator[str]:
 
 
 def score_rises(model: Fitted) -> dict[str, float]:
-    """How much the model's own score would rise without each feature."""
+    """How much the model's own score would rise without each feature. Older models know that only by term."""
+    if model.feature_importance:
+        return model.feature_importance
     family = model.family
     deviance = family.root_deviance(model.score) ** 2
     if not family.is_squared:
@@ -184,8 +140,8 @@ def score_rises(model: Fitted) -> dict[str, float]:
 
 
 def importance(model: Fitted) -> Iterator[str]:
-    if len(model.importance) > 1:
-        rises = (f"{name} +{number(rise, 3)}" for name, rise in score_rises(model).items())
+    if len(score_rises(model)) > 1:
+        rises = (f"{name} {'+' * (rise >= 0)}{number(rise, 3)}" for name, rise in score_rises(model).items())
         yield f"{capitalised(model.family.score_name)} without each feature: {listed(rises, 3)}"
 
 
@@ -225,6 +181,13 @@ def own_scores(model: Fitted, scores: Scores) -> str:
     return f"{model.family.score_name} {number(scores.score)}, {verdict}; {further}"
 
 
+def in_own_units(scores: Scores) -> str:
+    """What follows the scores of a transformed target, without its full stop."""
+    if not (own := scores.original):
+        return ""
+    return f". In its own units: RMSE {number(own.rmse)}, MAE {number(own.mae)}, R² {number(own.r2)}"
+
+
 def quality(model: Fitted, record: Record | None) -> str:
     scale = f", on the scale of {model.design.target.name}" if model.design.transformed else ""
     if record is None or record.test is None:
@@ -235,6 +198,7 @@ def quality(model: Fitted, record: Record | None) -> str:
             return f"No rows were held out. In training, the {model.family.score_name} is {number(model.score)}{scale}."
         return f"No rows were held out. In training, RMSE is {number(model.rmse)} and R² {number(model.r2)}{scale}."
     test = record.test
+    scale += in_own_units(test)
     if not model.family.is_squared:
         return f"On {counted(test.rows, 'held-out row')}: {own_scores(model, test)}{scale}."
     gain = 1 - test.rmse / test.baseline_rmse if test.baseline_rmse else 0.0
@@ -253,6 +217,9 @@ def cross_validation(model: Fitted, record: Record) -> Iterator[str]:
 def more_data(curve: Curve | None) -> str:
     if curve is None:
         return "There are too few rows to draw learning curves."
+    if curve.too_simple:
+        met = f"the learning curves have met, after about {curve.enough_rows:,} rows, but the residuals bend"
+        return f"More data would not help, and the model is too simple: {met}. Add {' + '.join(curve.too_simple)}."
     if curve.verdict == "plateau":
         return f"More data would not help: the learning curves have met, after about {curve.enough_rows:,} rows."
     lead = 1 - curve.train_cost[-1] / curve.cv_cost[-1]

@@ -1,6 +1,7 @@
 """The report's pictures, drawn with matplotlib. Each is bounded in size, however large the data."""
 
 import base64
+import contextlib
 import io
 import threading
 import warnings
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import numpy as np
+import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
@@ -19,8 +21,9 @@ from scipy.special import stdtrit
 
 from lrpipe.arrays import Array
 from lrpipe.design.design import JOINER
-from lrpipe.errors import printable
+from lrpipe.errors import InputError, printable
 from lrpipe.linalg.block import Block
+from lrpipe.model.effects import effect
 from lrpipe.model.fitted import Descent, Fitted, PenaltyPath
 from lrpipe.model.record import Curve, DropPoint, Record
 from lrpipe.report.facts import capitalised
@@ -29,6 +32,7 @@ BLUE = "#2563a8"
 ORANGE = "#d9731a"
 GREY = "#8a93a0"
 BARS = 12
+CURVES = 4
 _drawing = threading.Lock()  # styles and warning filters are global: overlapping threads would restore each other's
 _STYLE: Any = {
     "svg.fonttype": "none",  # text stays text, in the reader's own fonts
@@ -126,7 +130,7 @@ def _density(x: Array, y: Array, labels: tuple[str, str], diagonal: bool, axes: 
 def _effects(model: Fitted, axes: Axes) -> None:
     basis = model.linear.basis
     names = list(model.coefficients)
-    columns = np.array(model.columns)
+    columns = np.array(model.columns, int)
     spreads = np.array(model.predictor.spread)[columns]
     effects = model.centred_coefficients() * spreads
     shown = [j for j in np.argsort(np.abs(effects))[-BARS:] if spreads[j]]
@@ -142,6 +146,28 @@ def _effects(model: Fitted, axes: Axes) -> None:
     axes.errorbar(effects[shown], range(len(shown)), xerr=halves, fmt="o", markersize=5)
     axes.set_yticks(range(len(shown)), [_short(names[j]) for j in shown], fontsize=8.5)
     axes.set(xlabel="Effect of one standard deviation", ylim=(-0.7, len(shown) - 0.3))
+
+
+def _effect_curve(curve: pl.DataFrame, target: str, axes: Axes) -> None:
+    along, prediction, lower, upper = (column.to_numpy() for column in curve)
+    axes.fill_between(along, lower, upper, color=BLUE, alpha=0.2, linewidth=0)
+    axes.plot(along, prediction, color=BLUE)
+    axes.set(xlabel=_short(curve.columns[0], 50), ylabel=f"Predicted {_short(target)}")
+
+
+def _effect_pictures(model: Fitted) -> Iterator[Picture]:
+    """For the most important of the numbers that have a curve."""
+    design = model.design
+    curved = [number for j, number in enumerate(design.numeric) if j in design.smoothed or number.whole]
+    sources = {source for number in curved for source in design.sources(number.expr)}
+    back = model.retransformation
+    target = (back.inverse.original.column or "target") if back else design.target.name
+    caption = "Other numbers are at their means, and categories at their commonest levels."
+    caption += " The band is a 95% interval." * bool(model.inference)
+    for i, name in enumerate([name for name in model.feature_importance if name in sources][:CURVES]):
+        with contextlib.suppress(InputError):  # as for a time, which has several parts
+            plot = partial(_effect_curve, effect(model, name, None, {}, 0.95, None), target)
+            yield _draw(f"effect-{i + 1}", f"Effect of {name}", caption, plot)
 
 
 def _by_category(codes: Array, labels: Any, residuals: Array, axes: Axes) -> None:
@@ -222,6 +248,7 @@ def _pictures(model: Fitted, record: Record | None, sample: Block) -> Iterator[P
         if model.design.factors:
             caption += " Levels are measured from their category's average."
         yield _draw("effects", "Largest effects", caption, partial(_effects, model), 0.38)
+    yield from _effect_pictures(model)
     if len(sample):
         actual = sample.target.astype(np.float64)
         predicted = model.design.family.mean(model.linear.predict(sample))

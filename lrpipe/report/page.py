@@ -9,7 +9,8 @@ from lrpipe.linalg.block import Block
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import Record
 from lrpipe.options.groups import flag
-from lrpipe.report import facts
+from lrpipe.report import backtests, facts
+from lrpipe.report.coefficients import coefficient_cells, smooth_cells
 
 TABLE_TERMS = 60
 LISTED = 20
@@ -30,11 +31,12 @@ def _templates() -> jinja2.Environment:
 
 
 def _model_values(model: Fitted, most: int) -> dict[str, object]:
-    cells = facts.coefficient_cells(model, most)
+    cells, hidden = coefficient_cells(model, most)
     return {
         "headline": facts.headline(model),
         "cells": cells,
-        "hidden": len(model.coefficients) + 1 - len(cells),
+        "hidden": hidden,
+        "smooths": smooth_cells(model),
         "notes": [*facts.fit_statistics(model), *facts.data_notes(model)],
     }
 
@@ -51,6 +53,8 @@ def render_report(model: Fitted, record: Record | None, sample: Block) -> str:
         "How good is it?": [facts.quality(model, record), *(facts.cross_validation(model, record) if record else ())]
     }
     if record:
+        is_chosen = model.settings.retraining.half_life == "auto"
+        answers["How good is it?"] += backtests.on_the_future(record, model.family, is_chosen)
         answers["Would more data help?"] = [facts.more_data(record.curve)]
     answers["Did training converge?"] = [facts.convergence(model)]
     if record:

@@ -7,9 +7,13 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lrpipe.compute import storage
+from lrpipe.design.design import Design
 from lrpipe.errors import counted, listed, printable
 from lrpipe.model.fitted import Fitted
-from lrpipe.report import facts
+from lrpipe.model.record import Backtest
+from lrpipe.options.groups import Settings
+from lrpipe.report import backtests, facts
+from lrpipe.report.coefficients import coefficient_cells, smooth_cells
 
 if TYPE_CHECKING:
     from lrpipe.workspace.publish import Outcome
@@ -45,11 +49,26 @@ def model_summary(model: Fitted, before: Sequence[str] = (), after: Sequence[str
         notes.append(f"And {counted(more, 'more check')}; `lrpipe summary` lists them all.")
     top = _wrapped([*before, facts.headline(model)])
     bottom = _wrapped([*notes, *after[:1]]) + list(after[1:])
+    if smooths := smooth_cells(model):
+        bottom = [*table(smooths, clip=None if whole else NAME_WIDTH), "", *bottom]
     room = max(LEAST_TERMS, shutil.get_terminal_size((110, 40)).lines - len(top) - len(bottom) - 5)
-    rows = table(facts.coefficient_cells(model, None if whole else room), clip=None if whole else NAME_WIDTH)
-    if hidden := len(model.coefficients) + 1 - len(rows):
+    cells, hidden = coefficient_cells(model, None if whole else room)
+    rows = table(cells, clip=None if whole else NAME_WIDTH)
+    if not hidden and len(cells) <= len(model.coefficients):
+        rows.append("… `lrpipe summary` lists every level")
+    if hidden:
         rows.append(f"… and {counted(hidden, 'smaller term')}; `lrpipe summary` lists them all")
     return "\n".join([*top, "", *rows, "", *bottom])
+
+
+def backtest_summary(backtest: Backtest, design: Design, settings: Settings) -> str:
+    every = settings.columns.every
+    unit = "value" if design.period and design.period.expr.op != "epoch" else "month" if every == "auto" else str(every)
+    past = f"the {counted(window, unit)}" if (window := settings.retraining.window) else "all"
+    lines = [f"{design.target.name}: each {unit} of {settings.columns.time}, predicted from {past} before it."]
+    if settings.retraining.half_life == "auto":
+        lines.append(backtests.half_life(backtest, "period" if unit == "value" else unit))
+    return "\n".join([*_wrapped(lines), "", *table(backtests.cells(backtest, design.family))])
 
 
 def _word(text: str) -> str:
@@ -96,10 +115,13 @@ def outcome_summary(outcome: "Outcome") -> str:
     if outcome.status == "unchanged":
         return "\n".join([*_wrapped([f"Nothing new to learn. Version {outcome.live} is live.", *outside]), *ending])
     state = "held" if record.held else "live"
+    is_chosen = outcome.model.settings.retraining.half_life == "auto"
+    future = " ".join(backtests.on_the_future(record, outcome.model.family, is_chosen))
     opening = [
         " ".join([f"Version {record.version} is {state}.", *facts.changes(outcome.model, record)]),
         *outside,
         " ".join([facts.quality(outcome.model, record), *facts.cross_validation(outcome.model, record)]),
+        *filter(None, [future]),
         facts.more_data(record.curve),
         "",
     ]

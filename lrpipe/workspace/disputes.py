@@ -36,7 +36,7 @@ def blamed_for_hold(session: Session, manifest: Manifest, later: Sequence[Drop])
     live = session.live
     later = [drop for drop in later if drop.rows]
     held = session.intact(version)
-    if not (held and live and held.model.design == live.model.design == manifest.design):
+    if not (held and live and held.model.design.with_splines() == live.model.design.with_splines() == manifest.design):
         return {}
     if sum(drop.rows for drop in later) < LEAST_ROWS or held.record.shrunk:
         return {}

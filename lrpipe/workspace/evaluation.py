@@ -13,6 +13,7 @@ from lrpipe.fitting.validation import score_of, validate
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import DropPoint, Move, Record
 from lrpipe.options.groups import SHAPES_MODEL, flag
+from lrpipe.workspace.backtest import Drops, extended_backtest, judged
 from lrpipe.workspace.disputes import LEAST_ROWS, has_lasted
 from lrpipe.workspace.judge import WITNESSES
 from lrpipe.workspace.plan import SHRUNK, changed_options
@@ -31,12 +32,16 @@ def evaluate_model(session: Session, window: Window, trained: Trained) -> Record
         if not trained.dataset.moments.complete and curve and curve.rows == model.rows:
             validation = score_of(np.array(curve.cv_cost[-1:]), model.family)
         test = held_out_scores(model, window.pool)
+        backtest = window.backtest
+        if session.settings.retraining.half_life != "auto":
+            history = Drops(session, window.plan.manifest, window.discounts, window.pool, window.cached)
+            backtest = extended_backtest(session, history, window.reference, model)
     live = session.live
     settings = session.settings
     drops = _drop_points(window, model)
     learned = {drop.content: drop.name for drop in live.record.drops} if live else {}
     old = live.model.settings if live else settings
-    return Record(
+    record = Record(
         version=session.before.next_version,
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         drops=drops,
@@ -52,6 +57,7 @@ def evaluate_model(session: Session, window: Window, trained: Trained) -> Record
         held=False,
         accepted=[drop.content for drop in window.plan.manifest.learned],
     )
+    return replace(record, backtest=backtest and judged(backtest, record, model))
 
 
 def gate(session: Session, window: Window, model: Fitted, record: Record) -> Record:
@@ -72,7 +78,7 @@ def gate(session: Session, window: Window, model: Fitted, record: Record) -> Rec
     if not shared:
         return record
     with progress.timed(session.seconds, "evaluate"):
-        pool = session.pool(manifest, shared, window.cached)
+        pool = session.pool(manifest, shared, window.cached, model.design.splines)
         dataset = StoredDataset(pool, HELD_OUT)
         if dataset.rows < LEAST_ROWS:
             dataset = StoredDataset(pool, (*TRAINING, *HELD_OUT))

@@ -110,7 +110,9 @@ def _matters(trial: Trial, feature: int) -> bool:
     """To the model; or to the target, where outliers have flattened its slope or another feature stands in."""
     if trial.new.yardstick:
         model = trial.yardstick.model
-        name = trial.design.feature_names[feature]
+        name = model.design.smoothed.get(feature) or trial.design.feature_names[feature]
+        if feature < len(trial.design.numeric):
+            name = trial.design.numeric[feature].whole or name
         gain = model.importance.get(name, 0) if model.importance else trial.yardstick.variances[feature]
         terms = trial.design.layout.features
         freedom = 1 if feature < terms else len(model.predictor.labels[feature - terms])

@@ -8,6 +8,7 @@ from lrpipe.compute import progress
 from lrpipe.data.drop import Contents
 from lrpipe.data.gathering import plan_memory
 from lrpipe.data.store import Shuffle, store_drops
+from lrpipe.data.summaries import with_design
 from lrpipe.design.design import needs_of
 from lrpipe.design.encoder import Tally
 from lrpipe.errors import DeniedInput, InputError, message_of
@@ -73,7 +74,7 @@ def _design_and_store(session: Session, plan: Plan, arrivals: list[Arrival]) -> 
     deciding = approved or arrivals
     files = [arrival.file for arrival in deciding]
     store = partial(_store, session, plan, deciding)
-    manifest, results = planner.with_proposal(files, session.settings, session.engine, store, unanimous=bool(approved))
+    manifest, results = with_design(files, session.settings, session.engine, store, unanimous=bool(approved))
     others = [arrival for arrival in arrivals if arrival.drop.content not in results]
     if others:
         results |= _design_and_store(session, replace(plan, manifest=manifest), others)[1]

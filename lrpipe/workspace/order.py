@@ -4,34 +4,45 @@ import bisect
 import itertools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from lrpipe.errors import InputError, listed
-from lrpipe.options.groups import Settings
+from lrpipe.options.groups import Settings, discount_at
 from lrpipe.readers.files import name_order
 from lrpipe.workspace.manifest import Drop, Manifest
 from lrpipe.workspace.names import DATE_ORDERS, Date, as_given, batch_of, dates_in
 
 
 def discounts_of(manifest: Manifest, settings: Settings) -> dict[str, float]:
-    """For each drop in the window, by content and in order of arrival, what its weights are multiplied by."""
+    """For each drop in the window, by content and in order of arrival, what its weights are multiplied by.
+
+    A half-life that is still to be chosen counts as none.
+    """
     filled = [drop for drop in manifest.learned if drop.rows or drop.state == "pruned"]
     window = settings.retraining.window
-    half_life = settings.retraining.half_life or math.inf
-    if half_life == math.inf and len(filled) <= (window or len(filled)):
+    half_life = None if settings.retraining.half_life == "auto" else settings.retraining.half_life
+    if not half_life and len(filled) <= (window or len(filled)):
         return {drop.content: 1.0 for drop in filled}
     readings = []
     for ordered in _possible_orders(filled, manifest.drops, settings):
         ages = {drop.content: age for age, drop in enumerate(ordered[::-1][:window])}
         inside = [drop.content for drop in filled if drop.content in ages]
-        readings.append({content: max(0.5 ** (ages[content] / half_life), 1e-200) for content in inside})
+        readings.append({content: discount_at(ages[content], half_life) for content in inside})
     if any(reading != readings[0] for reading in readings):
         raise InputError(
             f"The dates in names like {listed(drop.name for drop in filled[-2:])} can be read in two ways, so it is "
             "unclear which drops are newest. Give `lrpipe run` --date-order dmy, mdy or ymd, or a column as --time."
         )
     return readings[0]
+
+
+def in_order(manifest: Manifest, settings: Settings, contents: Container[str]) -> list[Drop]:
+    """Those of the learned drops, oldest first. None, if their names leave the order open."""
+    filled = [drop for drop in manifest.learned if drop.rows or drop.state == "pruned"]
+    first, *others = _possible_orders(filled, manifest.drops, settings) if len(filled) > 1 else [filled]
+    is_open = any(other != first for other in others)
+    return [] if is_open else [drop for drop in first if drop.content in contents and drop.rows]
 
 
 def _possible_orders(drops: list[Drop], known: Sequence[Drop], settings: Settings) -> list[list[Drop]]:

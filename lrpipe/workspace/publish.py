@@ -60,6 +60,7 @@ class Outcome(msgspec.Struct, frozen=True):
             "test": self.record.test,
             "cross_validation": self.record.cross_validation,
             "learning_curve": self.record.curve,
+            "backtest": self.record.backtest and self.record.backtest.overview(),
             "drops": drops,
             "moved": self.record.moved,
             "report": self.report,
@@ -106,7 +107,7 @@ def commit(
         workspace.commit(manifest)
     if totals:  # after the commit, so that an interrupted run starts from the same cache
         with contextlib.suppress(OSError):
-            Cached(workspace.cache_url("totals"), manifest.encoding).save(totals.to_arrays())
+            Cached(workspace.cache_url("totals"), manifest.encoding + totals.splines.key).save(totals.to_arrays())
     storage.remove(workspace.cache_url("checkpoint"))
     workspace.sweep(manifest, before=before)
     if forgotten and session.request.forget:

@@ -61,6 +61,9 @@ class Yardstick:
         spreads = np.array(model.predictor.spread)
         by_column = np.zeros(basis.size)
         by_column[model.columns] = (model.centred_coefficients() * spreads[model.columns]) ** 2
+        effects = (model.linear.theta * spreads) ** 2
+        for j in model.design.smoothed:
+            by_column[1 + j] = effects[1 + j] + effects[basis.bends] @ basis.splines.along(j)
         factors = [by_column[basis.levels(f)].sum() for f in range(basis.layout.factors)]
         self.variances = np.concatenate([by_column[1 : 1 + basis.layout.features], factors])  # of each one's effect
         self.leading: list[int] = np.argsort(-self.variances, kind="stable")[:EFFECTS].tolist()
@@ -141,7 +144,10 @@ class DropSample:
         layout = self.block.layout
         if feature < layout.features:
             centred: Array = np.nan_to_num(self.numbers[:, feature] - linear.basis.shift[feature])
-            return centred * float(linear.theta[1 + feature])
+            line = centred * float(linear.theta[1 + feature])
+            if (is_own := linear.basis.splines.along(feature)).any():
+                linear.basis.splines.add_effects(self.block, linear.theta[linear.basis.bends] * is_own, line)
+            return line
         f = feature - layout.features
         effects: Array = np.append(linear.theta[linear.basis.levels(f)], linear.unseen[f])[self.codes[:, f]]
         if layout.multipliers[f] >= 0:

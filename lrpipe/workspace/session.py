@@ -13,7 +13,8 @@ from lrpipe.data.pool import Pool, Totals
 from lrpipe.data.stored import StoredDataset
 from lrpipe.errors import InputError, LrpipeError, message_of
 from lrpipe.kernels.sampling import GROUPS
-from lrpipe.options.groups import Settings
+from lrpipe.linalg.splines import NO_SPLINES, Splines
+from lrpipe.options.groups import BACKTEST_ONLY, Settings, flag
 from lrpipe.options.parsing import given_options, make_settings
 from lrpipe.workspace.folder import Published, Workspace
 from lrpipe.workspace.manifest import Drop, Manifest, Version
@@ -36,10 +37,10 @@ class Session(Struct, frozen=True):
 
     def reference(self, manifest: Manifest) -> Published | None:
         """The version to compare with: the live one, unless a rollback has crossed a change of design."""
-        if self.live and self.live.model.design == manifest.design:
+        if self.live and self.live.model.design.with_splines() == manifest.design:
             return self.live
         newest = self.intact(next((each for each in reversed(manifest.versions) if not each.held), None))
-        return newest if newest and newest.model.design == manifest.design else None
+        return newest if newest and newest.model.design.with_splines() == manifest.design else None
 
     def intact(self, version: Version | None) -> Published | None:
         return _intact(self.workspace, version)
@@ -48,12 +49,20 @@ class Session(Struct, frozen=True):
         """Of one drop, the held-out ones too."""
         return StoredDataset(self.pool(manifest, {drop.content: 1.0}), range(GROUPS))
 
-    def pool(self, manifest: Manifest, discounts: Mapping[str, float], cached: Totals | None = None) -> Pool:
+    def pool(
+        self,
+        manifest: Manifest,
+        discounts: Mapping[str, float],
+        cached: Totals | None = None,
+        splines: Splines = NO_SPLINES,
+    ) -> Pool:
         """Of the drops whose contents are the keys of `discounts`, in that order."""
         assert manifest.design is not None
         drops = {drop.content: drop for drop in manifest.drops}
         stored = [self.workspace.stored(manifest, drops[content]) for content in discounts]
-        return Pool(manifest.design, self.engine, stored, self.limit, list(discounts.values()), cached)
+        return Pool(
+            manifest.design.with_splines(splines), self.engine, stored, self.limit, list(discounts.values()), cached
+        )
 
 
 def _intact(workspace: Workspace, version: Version | None) -> Published | None:
@@ -73,6 +82,8 @@ def open_session(location: str, data: list[str] | None, options: dict[str, Any],
     workspace = Workspace(location)
     entries = None if data is None else [storage.absolute(entry) for entry in data]
     given = given_options(options)
+    for name in given.keys() & set(BACKTEST_ONLY):
+        raise InputError(f"{flag(name)} belongs to `lrpipe backtest`. A workspace's periods are its drops.")
     if "scratch" in given:  # from a config file that `fit` shares
         progress.note(f"Only `lrpipe fit` uses --scratch. Temporary files go in {workspace.shown}.")
     if data is not None and not workspace.exists():

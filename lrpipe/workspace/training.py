@@ -1,10 +1,12 @@
 """From a window of stored drops to learning curves and a model."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lrpipe.compute import progress
 from lrpipe.data.stored import StoredDataset
 from lrpipe.design.encoder import Tally
+from lrpipe.fitting.bends import missing_smooths
 from lrpipe.fitting.curves import learning_curve
 from lrpipe.fitting.train import train
 from lrpipe.fitting.working import Expansion
@@ -49,7 +51,12 @@ def train_model(session: Session, window: Window, curve: Curve | None) -> Traine
         checkpoint = Checkpoint(session.workspace.cache_url("checkpoint"), key)
         earlier = window.reference.model.linear if window.reference else None
         baselines = manifest.baselines or (_baselines_of(session.live.model) if session.live else {})
-        return Trained(*train(dataset, session.settings, earlier, checkpoint, baselines), dataset, curve)
+        model, expansion = train(dataset, session.settings, earlier, checkpoint, baselines)
+        half_life = window.backtest.half_life if window.backtest else session.settings.retraining.half_life
+        model = replace(model, half_life=None if half_life == "auto" else half_life)
+        if curve and curve.verdict == "plateau":
+            curve = replace(curve, too_simple=missing_smooths(model, dataset.sample))
+        return Trained(model, expansion, dataset, curve)
 
 
 def _baselines_of(model: Fitted) -> dict[str, str]:

@@ -3,10 +3,15 @@
 from msgspec import Struct
 
 from lrpipe.compute import progress
-from lrpipe.data.pool import Pool, Sample, Totals
+from lrpipe.data.gathering import plan_splines
+from lrpipe.data.pool import TRAINING, Pool, Sample, Totals
+from lrpipe.data.stored import StoredDataset
+from lrpipe.design.knots import outgrown, splines_from
 from lrpipe.errors import InputError, listed
-from lrpipe.model.record import Record
+from lrpipe.linalg.splines import NO_SPLINES
+from lrpipe.model.record import Backtest, Record
 from lrpipe.options.groups import SHAPES_MODEL, Settings
+from lrpipe.workspace.backtest import Drops, best_backtest
 from lrpipe.workspace.cache import Cached
 from lrpipe.workspace.folder import Published, digest
 from lrpipe.workspace.manifest import Manifest
@@ -30,6 +35,7 @@ class Window(Struct, frozen=True):
     pool: Pool
     totals: Totals
     cached: Totals | None  # the totals of the last retrain
+    backtest: Backtest | None = None  # that has chosen the half-life
 
     @property
     def sample(self) -> Sample:
@@ -67,7 +73,35 @@ def merge_window(session: Session, plan: Plan) -> Window:
     discounts = discounts or {drop.content: 1.0 for drop in manifest.accepted}
     assert manifest.design is not None
     with progress.timed(session.seconds, "train"):
-        arrays = Cached(session.workspace.cache_url("totals"), manifest.encoding).load()
-        cached = Totals.from_arrays(manifest.design.layout, arrays) if arrays else None
-        pool = session.pool(manifest, discounts, cached)
-        return Window(plan, session.reference(manifest), discounts, pool, pool.totals(), cached)
+        reference = session.reference(manifest)
+        splines = reference.model.design.splines if reference else NO_SPLINES
+        arrays = Cached(session.workspace.cache_url("totals"), manifest.encoding + splines.key).load()
+        cached = Totals.from_arrays(manifest.design.layout, arrays, splines) if arrays else None
+        pool = session.pool(manifest, discounts, cached, splines)
+        if manifest.design.smooths:
+            pool = _with_knots(session, manifest, discounts, pool)
+        backtest = None
+        if session.settings.retraining.half_life == "auto":
+            backtest = best_backtest(session, Drops(session, manifest, discounts, pool, cached))
+        if backtest and backtest.half_life:
+            aged = discounts_of(manifest, session.settings.changed(half_life=backtest.half_life))
+            discounts = {content: aged[content] for content in discounts}
+            pool = session.pool(manifest, discounts, cached, pool.design.splines)
+        return Window(plan, reference, discounts, pool, pool.totals(), cached, backtest)
+
+
+def _with_knots(session: Session, manifest: Manifest, discounts: dict[str, float], pool: Pool) -> Pool:
+    """Knots stay until the rows have outgrown them, since new ones take a pass over all stored rows."""
+    design = pool.design
+    sample = pool.sample(TRAINING).block
+    plain = StoredDataset(session.pool(manifest, discounts))
+    if not len(sample):
+        return pool
+    if names := outgrown(design, design.splines, sample):
+        if design.splines:
+            progress.note(f"The rows have moved past the knots of {listed(names)}, so all knots are placed anew.")
+        pool = session.pool(manifest, discounts, splines=splines_from(design, plain.pilot().block))
+        plan_splines(session.engine, pool.design, plain.moments.basis.size, session.limit, folded=True)
+    elif design.splines and not StoredDataset(pool).moments.complete:
+        plan_splines(session.engine, design, plain.moments.basis.size, session.limit, folded=True)
+    return pool

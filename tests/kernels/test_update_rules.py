@@ -31,7 +31,9 @@ def descend(X, y, weights, batch, implicit, ridge):
     """Two columns are dense and two are slots. Returns theta, its total over the updates, and the costs."""
     theta, total, costs = np.zeros(4), np.zeros(4), np.empty(len(y))
     rows = np.column_stack([X[:, :2], y]), np.tile([2, 3], (len(y), 1)), X[:, 2:].copy(), np.empty(0), weights
-    stochastic_steps(*rows, GAUSSIAN, 0.0, (1.0, 20.0, 1.0), batch, implicit, ridge, np.zeros(4), theta, 1, total, costs)
+    stochastic_steps(
+        *rows, GAUSSIAN, 0.0, (1.0, 20.0, 1.0), batch, implicit, ridge, np.zeros(4), theta, 1, total, costs
+    )
     return theta, total, costs
 
 

@@ -118,9 +118,9 @@ def _with_errors(
     # As in statsmodels, classical errors take the expected information, and the others the observed one.
     if solver.options.errors == "classical" and not design.cluster and not family.is_canonical:
         expected = WorkingDataset(problem, dataset, optimum.linear, functools.partial(expected_terms, family))
-        last = point_at(problem, solver, expected)
+        last = point_at(problem, solver.keeping(last.solution), expected)
     rows = problem.moments.rows
-    rank = len(problem) - len(estimate.solution.aliased)
+    rank = last.solution.rank if last.solution.smoothing else len(problem) - len(estimate.solution.aliased)
     dispersion = 1.0
     if family.has_dispersion:
         # The last step lowers a sum of squares by its decrement, which matters where the offset explains nearly all.
@@ -134,12 +134,12 @@ def _with_errors(
         last.solution,
         covariance,
         estimate.origin,
-        df_model=rank - design.intercept,
+        df_model=round(rank) - design.intercept,
         normal=not family.has_dispersion and not design.cluster,
         aic=None if math.isnan(minus_twice) else minus_twice + 2 * rank,
         bic=None if math.isnan(minus_twice) else minus_twice + math.log(rows) * rank,
     )
-    inference = msgspec.structs.replace(inference, df_residual=rows - rank)
+    inference = msgspec.structs.replace(inference, df_residual=round(rows - rank))
     return replace(
         estimate,
         inference=inference,

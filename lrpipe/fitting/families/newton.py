@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +15,14 @@ from lrpipe.fitting.families.start import ROWS_PER_TERM, level_rows, typical_eff
 from lrpipe.fitting.families.steps import Point, point_at
 from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solvers.penalised import penalty_of
-from lrpipe.fitting.solvers.solver import Solver
+from lrpipe.fitting.solvers.solver import Smoothing, Solver
 from lrpipe.fitting.working import WorkingDataset
 from lrpipe.linalg.linear import Linear
 
 MOST_STEPS = 100
 MOST_HALVINGS = 30
 MOST_INNER_STEPS = 5000  # of conjugate gradient, in all
+SMOOTHING_STEPS = 20  # the smoothing may go round in circles, so after these it stays
 MANY_ROWS = 1_000_000
 LONGEST_STEP = 10.0  # in η, as a root mean square
 LONGEST_LEVEL_STEP = 4.0
@@ -92,8 +93,10 @@ class Newton:
         """(terms,): those that are separated by levels with a certain outcome."""
         return _without_estimate(self.problem, point.dead & self._may_separate)
 
-    def cost(self, working: WorkingDataset) -> float:
+    def cost(self, working: WorkingDataset, smoothing: Smoothing | None = None) -> float:
         penalty = penalty_of(self.problem, self.solver.penalty, working.linear)
+        if smoothing:
+            penalty += smoothing.ridge @ working.linear.theta[self.problem.columns] ** 2 / (2 * self.problem.weight)
         return working.total.deviance / (2 * self.problem.weight) + penalty
 
     def _scale(self, first: Point) -> float:
@@ -130,7 +133,7 @@ class Newton:
                 )
                 if is_last or epochs >= left:
                     break
-                following = self._next(point, size, reaches, left - epochs)
+                following = self._next(point, size, reaches, left - epochs, len(costs) >= SMOOTHING_STEPS)
                 # Separation can leave so few rows with any information that a term seems aliased.
                 if len(following.solution.aliased) > len(point.solution.aliased):
                     is_last = point.decrement <= 1e-4 * scale
@@ -143,6 +146,7 @@ class Newton:
         if separated.any() and point.solution.factorisation:
             separated |= point.variances > DECAY * previous.variances
         separated |= self.certain_terms(point)
+        separated[problem.bends] = False
         if is_last:
             linear = problem.moved(point.linear, point.step)
             return Optimum(linear, point, point.next_deviance, separated, costs, epochs, point.is_solved)
@@ -151,14 +155,18 @@ class Newton:
             working.linear, point, working.total.deviance, separated, [*costs, self.cost(working)], epochs, False
         )
 
-    def _next(self, point: Point, size: float, reaches: Array, most_steps: int) -> Point:
-        return point_at(self.problem, self.solver, self._lower(point, size, reaches), most_steps)
+    def _next(self, point: Point, size: float, reaches: Array, most_steps: int, is_late: bool) -> Point:
+        solver = self.solver
+        if smoothing := point.solution.smoothing:
+            solver = replace(solver, strengths=smoothing.strengths, keeps_strengths=solver.keeps_strengths or is_late)
+        return point_at(self.problem, solver, self._lower(point, size, reaches), most_steps)
 
     def _lower(self, point: Point, size: float, reaches: Array) -> WorkingDataset:
-        before = self.cost(point.working)
+        smoothing = point.solution.smoothing
+        before = self.cost(point.working, smoothing)
         for linear in self._candidates(point, size, reaches):
             working = WorkingDataset(self.problem, self.dataset, linear)
-            if self.cost(working) <= before * (1 + 1e-11) and np.isfinite(working.moments.gram).all():
+            if self.cost(working, smoothing) <= before * (1 + 1e-11) and np.isfinite(working.moments.gram).all():
                 return working
         raise Unlearnable("Newton's method cannot lower the deviance. Look for wild values, or use fewer terms.")
 

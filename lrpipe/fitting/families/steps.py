@@ -12,8 +12,9 @@ from lrpipe.fitting.solvers import full_batch
 from lrpipe.fitting.solvers.exact import CHEAP_QR_FLOPS, is_ill_conditioned, read_root, solve_exact
 from lrpipe.fitting.solvers.objective import Objective
 from lrpipe.fitting.solvers.penalised import penalised_step
+from lrpipe.fitting.solvers.smoothing import solve_smooth
 from lrpipe.fitting.solvers.solver import Solution, Solver
-from lrpipe.fitting.working import WorkingDataset
+from lrpipe.fitting.working import Expansion, WorkingDataset
 from lrpipe.linalg.linear import Linear
 
 DEAD = 1e-14  # of the mean information
@@ -55,13 +56,23 @@ def step_of(solution: Solution) -> Array:
     return step
 
 
+def smoothed_step(solver: Solver, rows: Expansion, own: Problem) -> Solution:
+    """`own` is the problem of the working rows. The smoothing is chosen for them, as if they were the data."""
+    family = own.design.family
+    dispersion = rows.total.pearson / max(own.moments.rows - own.bends.start, 1) if family.has_dispersion else 1.0
+    return solve_smooth(own, solver, rows.linear.theta[own.columns], None if family.is_squared else dispersion or 1.0)
+
+
 def point_at(problem: Problem, solver: Solver, working: WorkingDataset, most_steps: int = 1000) -> Point:
     own = problem.with_moments(working.moments)
     dead = working.moments.squares / own.weight < DEAD * problem.moments.squares / problem.weight
     dead[problem.basis.target] = False
     if not problem.moments.complete:
         return _by_conjugate_gradient(problem, solver, working, own, dead, most_steps)
-    if solver.alpha:
+    if problem.basis.splines:
+        dead[problem.basis.bends] = False
+        solution = smoothed_step(solver, working, own)
+    elif solver.alpha:
         solution = penalised_step(problem, solver.penalty, working.linear, own, problem.weight)
     else:
         # Separation makes the working rows ill-conditioned, though not in any term that gets an estimate.

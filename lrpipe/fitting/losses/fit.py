@@ -50,7 +50,7 @@ def optimum_of(problem: Problem, dataset: Dataset, solver: Solver) -> tuple[Work
     return _solve(Search(problem, dataset, solver))
 
 
-def _best_constant(problem: Problem, residuals: Array, weights: Array) -> float:
+def best_constant(problem: Problem, residuals: Array, weights: Array) -> float:
     """For Huber's loss, the median will do."""
     share = problem.design.quantile if problem.design.loss == "quantile" else 0.5
     return weighted_quantile(residuals, weights, share * weights.sum()) if problem.design.intercept else 0.0
@@ -75,7 +75,7 @@ def fit_loss(problem: Problem, dataset: Dataset, solver: Solver) -> Estimate:
         importance=_importance(search, family, working.linear, dataset.sample or rows),
         checks=[],
         deviance=working.total.deviance,
-        null_predictor=_best_constant(problem, rows.target.astype(np.float64) - rows.offset, rows.weights_or_ones()),
+        null_predictor=best_constant(problem, rows.target.astype(np.float64) - rows.offset, rows.weights_or_ones()),
         scale=family.scale if isinstance(family, Huber) else None,
         expansion=working,
     )
@@ -146,8 +146,8 @@ def _review(search: Search, family: Family, linear: Linear) -> tuple[bool, list[
     beyond = math.floor(problem.moments.rows * min(design.quantile, 1 - design.quantile))
     if beyond < FEW_BEYOND * len(problem) and design.quantile != 0.5:
         checks.append(
-            f"Only about {counted(beyond, 'row')} can lie beyond this quantile, for {counted(len(problem), 'term')}, so "
-            "the estimates and their errors are rough. Use more rows, or a --quantile nearer 0.5."
+            f"Only about {counted(beyond, 'row')} can lie beyond this quantile, for {counted(len(problem), 'term')}, "
+            "so the estimates and their errors are rough. Use more rows, or a --quantile nearer 0.5."
         )
     return has_spread, checks
 
@@ -159,11 +159,11 @@ def _importance(search: Search, family: Family, linear: Linear, sample: Block) -
     weights = sample.weights_or_ones()
     predictor = linear.predict(sample)
     before = family.terms(sample.target, predictor)
-    own_constant = _best_constant(problem, sample.target - predictor, weights)
+    own_constant = best_constant(problem, sample.target - predictor, weights)
     rises = {}
     for name, step in steps_without_each(problem, search.factorisation or problem.factorisation, linear):
         without = problem.moved(linear, step).predict(sample)
-        without += _best_constant(problem, sample.target - without, weights) - own_constant
+        without += best_constant(problem, sample.target - without, weights) - own_constant
         # The first-order part is 0 over all rows, and in a sample only noise.
         each = family.deviance(sample.target, without) - before.deviance + 2 * before.score * (without - predictor)
         rises[name] = max(0.0, float(weights @ each / weights.sum()))

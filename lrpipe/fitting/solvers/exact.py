@@ -75,7 +75,7 @@ def needs_qr(problem: Problem, factorisation: Factorisation, terms: Array) -> bo
 
 def is_ill_conditioned(problem: Problem) -> bool:
     """Whether its complete moments need a root to give the model that `solve_exact` gives."""
-    return needs_qr(problem, problem.factorisation, np.arange(len(problem)))
+    return not problem.basis.splines and needs_qr(problem, problem.factorisation, np.arange(len(problem)))
 
 
 def solve_exact(problem: Problem, dataset: Dataset) -> Solution:

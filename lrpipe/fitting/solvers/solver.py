@@ -1,7 +1,7 @@
 """What a solver is told, and what it gives back."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 from lrpipe.arrays import Array
 from lrpipe.linalg.factorisation import Factorisation
@@ -29,7 +29,9 @@ class Solver:
     seed: int = 0
     start: Linear | None = None  # where an iterative solver may begin
     checkpoint: Checkpoint | None = None
-    is_discounted: bool = False  # whether older drops count less
+    wants_errors: bool = True  # not if older drops count less, or only predictions matter
+    strengths: Array | None = None  # of the smooths' penalties: where the search for them begins
+    keeps_strengths: bool = False  # whether there is no search, as for a fold
 
     @property
     def name(self) -> str:
@@ -41,7 +43,19 @@ class Solver:
 
     @property
     def has_errors(self) -> bool:
-        return self.name == "exact" and not self.alpha and not self.is_discounted
+        return self.name == "exact" and not self.alpha and self.wants_errors
+
+    def keeping(self, solution: "Solution") -> "Solver":
+        """With the smoothing of that solution, if it has any."""
+        return (
+            replace(self, strengths=solution.smoothing.strengths, keeps_strengths=True) if solution.smoothing else self
+        )
+
+
+class Smoothing(NamedTuple):
+    strengths: Array  # (penalties,)
+    ridge: Array  # (terms,): what they add to the diagonal of the Gram matrix
+    freedom: Array  # (terms,): effective degrees of freedom
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,3 +69,10 @@ class Solution:
     alpha: float = 0.0
     path: PenaltyPath | None = None
     descent: Descent | None = None
+    smoothing: Smoothing | None = None
+
+    @property
+    def rank(self) -> float:
+        """How many degrees of freedom the fit has used."""
+        assert self.factorisation is not None
+        return float(self.smoothing.freedom.sum()) if self.smoothing else len(self.factorisation.kept)

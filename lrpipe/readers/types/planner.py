@@ -5,7 +5,7 @@ guesses. If it disproves one, a census of that column replaces the guess and the
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,11 +14,13 @@ from msgspec.structs import replace
 from lrpipe.compute import progress
 from lrpipe.compute.engine import Engine
 from lrpipe.design.design import Design, columns_of, needs_of
+from lrpipe.design.expression import Expr
 from lrpipe.design.language import split_definition
 from lrpipe.design.notation import Notation
 from lrpipe.design.planning import named_columns, plan_design, takes_all_columns
-from lrpipe.design.scope import Column, UnknownColumn, fold_name
+from lrpipe.design.scope import Column, Summary, UnknownColumn, fold_name
 from lrpipe.errors import AmbiguousInput, InputError
+from lrpipe.options.conflicts import refuse_beside_smooths
 from lrpipe.options.groups import Reading, Settings
 from lrpipe.readers.cells import zones
 from lrpipe.readers.cells.numbers import is_telling
@@ -39,6 +41,12 @@ class Proposal:
     design: Design
     levels: int  # an estimate of how many the categories have
     guesses: Guesses
+    replan: Callable[[Mapping[Expr, Summary]], "Proposal"] | None = None
+
+    def knowing(self, summaries: Mapping[Expr, Summary]) -> "Proposal":
+        """With fewer terms pending."""
+        assert self.replan is not None
+        return self.replan(summaries)
 
 
 def with_proposal(
@@ -86,7 +94,7 @@ class _Planner:
         doubtful = list(self._open_questions()) if self._corrections > CORRECTIONS else filter(None, [column])
         self._survey.census(set(doubtful), self._engine)
 
-    def propose(self) -> Proposal:
+    def propose(self, summaries: Mapping[Expr, Summary] | None = None) -> Proposal:
         survey = self._survey
         if self._takes_all and survey.headings and len(survey.headings) > 1:
             survey.census((), self._engine)  # to count the files that have each column
@@ -98,14 +106,16 @@ class _Planner:
             survey.census(doubtful, self._engine)
         columns = survey.columns()
         try:
-            design = plan_design(self._settings.columns, columns, survey.shown)
+            design = plan_design(self._settings.columns, columns, survey.shown, summaries)
         except UnknownColumn as unknown:
             raise InputError(f"{unknown.problem} {survey.hint(unknown.name, unknown.known)}") from None
+        if design.smooths:
+            refuse_beside_smooths(self._settings)
         left_out = design.left_out | (survey.unnamed if self._takes_all else {})
         design = replace(design, left_out=left_out, notation=_notation(survey, design, self._settings))
         categories = {variable.expr.column for variable in design.features if variable.categorical}
         levels = sum(column.level_count for name, column in columns.items() if name in categories)
-        return Proposal(design, levels, self._guesses(design))
+        return Proposal(design, levels, self._guesses(design), self.propose)
 
     def _guesses(self, design: Design) -> Guesses:
         survey = self._survey
