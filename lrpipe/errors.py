@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 _CHOICE = (
     r"(?:skip|error|impute|drop|auto|exact|batch|sgd|minibatch|cg|robust|classical|none|dmy|mdy|ymd"
-    r"|gaussian|binomial|poisson|gamma|tweedie|squared|huber|quantile|original|link)\b"
+    r"|gaussian|binomial|poisson|gamma|tweedie|squared|huber|quantile|original|link|day|week|month|year)\b"
 )
 _QUOTED = r'".*?"(?![^\s.,:;?)])'  # a file's text may hold quotes of its own
 _WORD = r"[\w@%+=:,./-]*[\w@%+=/-]"  # what a shell needs no quotes for, less the punctuation after it

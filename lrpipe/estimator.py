@@ -17,7 +17,7 @@ from lrpipe.design.design import Design, Variable
 from lrpipe.design.expression import Expr
 from lrpipe.design.family import Binomial
 from lrpipe.errors import InputError, require
-from lrpipe.fitting.families.fit import on_separation
+from lrpipe.fitting.families.separation import on_separation
 from lrpipe.fitting.solvers.exact import with_cholesky_root
 from lrpipe.fitting.train import train
 from lrpipe.fitting.validation import needs_roots

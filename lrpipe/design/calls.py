@@ -14,8 +14,8 @@ from lrpipe.design.expression import Expr
 from lrpipe.design.scope import Scope, constant, pending
 from lrpipe.errors import listed, quoted
 
-CURVE_KNOTS = 20
-SURFACE_KNOTS = 16
+CURVE_KNOTS = 30
+SURFACE_KNOTS = 24
 LEVEL_KNOTS = 10
 _TRUTHS = {"True": True, "TRUE": True, "T": True, "False": False, "FALSE": False, "F": False}
 

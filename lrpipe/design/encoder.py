@@ -221,9 +221,16 @@ class Encoder:
             problem = f"{self.block.target[rows[0]]:g} is not {design.family.support}"
             if design.event:
                 problem = f"{quoted(self._target_labels()[int(rows[0])])} is a third label"
+            remedy = "Fix it, or fit with a --where that leaves it out"
+            if (
+                design.family_name == "binomial"
+                and len(codes := np.unique(self.block.target[keep])) == 2
+                and not design.event
+            ):
+                remedy = f'Name the event with a formula like "I(y == {codes[1]:g}) ~ ."'
             raise InputError(
                 f"{self._batch.place(int(rows[0]))}, column {quoted(design.target.name)}: {problem}, which "
-                f"--family {design.family_name} cannot fit. Fix it, or fit with a --where that leaves it out."
+                f"--family {design.family_name} cannot fit. {remedy}."
             )
 
     def _check_values(self, keep: Array) -> None:

@@ -147,7 +147,8 @@ def _as_event(scope: Scope, target: Variable) -> tuple[Variable, str | None]:
     if len(labels) != 2:
         raise InputError(
             f"--family binomial needs a target with two labels, and {quoted(target.name)} has "
-            f"{listed(labels) or 'one, or very many'}. Name the event with a formula like \"I(y == 'a') ~ .\"."
+            f"{listed(labels) or 'one, or very many'}. Name the event with a formula like \"I(y == 'a') ~ .\", "
+            "which also goes with a --where that leaves two."
         )
     first, second = (
         Expr("==", (Expr("text", value=target.expr.column), Expr("constant", value=each))) for each in labels

@@ -26,4 +26,5 @@ class Estimate:
     scale: float | None = None
     dispersion: float | None = None
     separated: list[str] = field(default_factory=list)
+    certain: list[int] = field(default_factory=list)
     expansion: WorkingDataset | None = None  # of the deviance at the optimum, unless that is least squares

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,27 +11,29 @@ import numpy as np
 from scipy import linalg
 
 from lrpipe.arrays import Array
-from lrpipe.data.dataset import Dataset, pilot_rows
+from lrpipe.data.dataset import Dataset, InMemoryDataset, pilot_rows
 from lrpipe.design.family import Family
-from lrpipe.design.features import by_source, features_of
+from lrpipe.design.features import by_source, features_of, joined
 from lrpipe.errors import Unlearnable
 from lrpipe.fitting.estimate import Estimate
-from lrpipe.fitting.problem import Problem
+from lrpipe.fitting.problem import Problem, problem_of
 from lrpipe.fitting.refits import optimum_of
 from lrpipe.fitting.scores import mean_deviance
 from lrpipe.fitting.solvers.penalised import solve_penalised
 from lrpipe.fitting.solvers.solver import Solver
-from lrpipe.linalg.block import Block
 from lrpipe.linalg.factorisation import cholesky
 from lrpipe.linalg.linear import Linear
 from lrpipe.options.groups import Solving
 
 REFITTED_TERMS = 200
 REFITTED_CELLS = {"squared": 1_000_000, "huber": 200_000, "quantile": 50_000}  # rows × columns, by loss
+SLIGHT_MOVE = 0.03  # in η: up to here the deviance is quadratic
+FAR_MOVE = 1.5  # from here on its curvature says little, as when a feature nearly separates the rows
 STANDS_IN = 1e-5  # a column can take another's place if this share of its norm lies in that direction
 
 
 class _Removal(NamedTuple):
+    columns: Array  # of the basis
     rise: float  # of the weighted sum of squares
     step: Callable[[], Array]  # over the basis. It takes long to find for every column
 
@@ -91,7 +94,7 @@ class _Quadratic:
         if self._ridge.any() or self._lasso.any():
             step = factor.whitener @ move
             rise -= float(step @ (self._ridge * (2 * self._beta + step) + 2 * self._lasso))
-        return _Removal(rise, lambda: self._own.lift(factor.whitener @ move))
+        return _Removal(columns, rise, lambda: self._own.lift(factor.whitener @ move))
 
 
 def _refitted(problem: Problem, dataset: Dataset, solver: Solver, columns: Array) -> Linear | None:
@@ -123,9 +126,11 @@ def _recalibrated(family: Family, means: Array, predictor: Array, offset: Array 
     return predictor
 
 
-def _on_sample(problem: Problem, family: Family, linear: Linear, sample: Block) -> Callable[[_Removal], float]:
+def _on_sample(
+    problem: Problem, solver: Solver, family: Family, linear: Linear, rows: InMemoryDataset
+) -> Callable[[_Removal], float]:
     """The rise in mean deviance that a removal brings, where that is not quadratic."""
-    sample = problem.basis.admit(sample)
+    sample = problem.basis.admit(rows.block)
     weights = sample.weights_or_ones() / sample.weights_or_ones().sum()
     predictor = linear.predict(sample)
     before = family.terms(sample.target, predictor)
@@ -138,8 +143,14 @@ def _on_sample(problem: Problem, family: Family, linear: Linear, sample: Block) 
     def of_family(removal: _Removal) -> float:
         moved = problem.moved(linear, removal.step()).predict(sample)
         quadratic = float(weights @ (before.information * (moved - predictor) ** 2))
-        if quadratic <= 1e-3 * (weights @ before.information):
+        move = math.sqrt(weights @ (moved - predictor) ** 2)
+        if move < SLIGHT_MOVE or not quadratic:
             return removal.rise / problem.weight
+        if move > FAR_MOVE and len(problem) <= REFITTED_TERMS:
+            few = problem_of(rows, solver.penalty, is_part=True)
+            columns = problem.basis.columns_in(few.basis)[removal.columns]
+            if refitted := _refitted(few, rows, solver, columns):
+                return excess(refitted.predict(sample))
         if problem.design.intercept:
             moved = _recalibrated(family, before.mean, moved, sample.offset, weights)
         return removal.rise / problem.weight * excess(moved) / quadratic
@@ -173,7 +184,11 @@ def feature_importance(
     exact = replace(exact, start=linear) if design.is_least_squares else exact
     own = (estimate.solution.residual_squares if estimate.deviance is None else estimate.deviance) / problem.weight
     sample = dataset.sample or (None if family.is_squared else dataset.pilot().block)
-    sampled = _on_sample(problem, family, linear, sample) if sample and not family.is_squared else None
+    sampled = (
+        _on_sample(problem, exact, family, linear, InMemoryDataset(dataset, sample))
+        if sample and not family.is_squared
+        else None
+    )
 
     def rise(columns: Array) -> float:
         if not linear.theta[columns].any():
@@ -184,6 +199,17 @@ def feature_importance(
         return sampled(removal) if sampled else removal.rise / problem.weight
 
     rises = {name: _in_score(family, own, rise(columns)) for name, columns in sources.items()}
+    return dict(sorted(rises.items(), key=lambda item: -item[1]))
+
+
+def by_term(problem: Problem, estimate: Estimate, by_column: dict[str, float]) -> dict[str, float]:
+    """A family's rises by term are of second order. Where a term is all that a column gives, the better one serves."""
+    if problem.design.family.link == "identity":
+        return estimate.importance
+    features = joined(features_of(problem.design, problem.basis))
+    uses = Counter(source for feature in features for source in feature.sources)
+    alone = {each.name: each.sources[0] for each in features if len(each.sources) == uses[each.sources[0]] == 1}
+    rises = {name: by_column.get(alone.get(name, ""), rise) for name, rise in estimate.importance.items()}
     return dict(sorted(rises.items(), key=lambda item: -item[1]))
 
 

@@ -15,6 +15,7 @@ from lrpipe.model.fitted import Inference
 from lrpipe.options.groups import Solving
 
 VANISHED = 1e-6  # a sandwich error under this share of the classical one is rounding
+ENDLESS = 1e4  # one of so many times that rests on rows where the loss does not bend
 
 
 def has_constant(problem: Problem, solution: Solution) -> bool:
@@ -59,9 +60,18 @@ def sandwich_root(whitener: Array, meat: Array) -> Array:
 
 
 def covariance_of(
-    problem: Problem, solution: Solution, dataset: Dataset, options: Solving, variance: float, is_hc1: bool = True
+    problem: Problem,
+    solution: Solution,
+    dataset: Dataset,
+    options: Solving,
+    variance: float,
+    is_hc1: bool = True,
+    yardstick: Array | None = None,
 ) -> Covariance:
-    """`variance` is that of a residual of weight 1. Unless `is_hc1`, robust errors are not scaled by the rank."""
+    """`variance` is that of a residual of weight 1. Unless `is_hc1`, robust errors are not scaled by the rank.
+
+    `yardstick` has rough errors, where the classical ones of this problem are none.
+    """
     assert solution.factorisation is not None
     whitener = solution.factorisation.whitener
     count = problem.moments.rows
@@ -85,8 +95,11 @@ def covariance_of(
     if solution.smoothing:  # the doubt that the penalty stands for is no part of the rows' scores
         meat = meat + variance * whitener.T @ (solution.smoothing.ridge[:, None] * whitener)
     root = sandwich_root(whitener, meat) if df_residual else whitener * math.nan
-    if not problem.uneven:  # such weights make the classical errors no yardstick
-        unknown |= _errors(problem, root) < VANISHED * _errors(problem, classical)
+    if yardstick is not None:
+        errors = errors_of(problem, root)
+        unknown |= (errors < VANISHED * yardstick) | (errors > ENDLESS * yardstick)
+    elif not problem.uneven:  # such weights make the classical errors no yardstick
+        unknown |= errors_of(problem, root) < VANISHED * errors_of(problem, classical)
     unknown[solution.aliased] = unknown[problem.bends] = False
     if unknown.any():
         checks.insert(0, _unknown_errors(problem, unknown))
@@ -98,7 +111,7 @@ def inference_of(
 ) -> Inference:
     """`origin` lays the covariance out as the predictor."""
     assert solution.factorisation is not None
-    errors = _errors(problem, covariance.root)
+    errors = errors_of(problem, covariance.root)
     errors[covariance.unknown] = errors[solution.aliased] = math.nan
     return Inference(
         kind=covariance.kind,
@@ -145,7 +158,7 @@ def infer(
     return inference, covariance.checks
 
 
-def _errors(problem: Problem, root: Array) -> Array:
+def errors_of(problem: Problem, root: Array) -> Array:
     """Each term's standard error under the covariance root·rootᵀ, with the intercept taken at zero."""
     errors: Array = np.linalg.norm(root, axis=1)
     if problem.design.intercept:
@@ -188,7 +201,8 @@ def _unknown_errors(problem: Problem, unknown: Array) -> str:
             f"No standard error for {terms}: each rests on single clusters of {problem.design.cluster.name}, "
             "which cannot show its noise. To test these terms, pass --errors robust in place of --cluster."
         )
-    return f"No robust standard error for {terms}: each rests on rows that are fitted exactly. Merge rare levels."
+    cause = "fitted exactly" if problem.design.loss == "squared" else "fitted exactly, or all far off"
+    return f"No robust standard error for {terms}: each rests on rows that are {cause}. Merge rare levels."
 
 
 def _ratio(above: float, below: float) -> float | None:

@@ -23,6 +23,7 @@ from lrpipe.errors import InputError, counted, listed, quoted
 from lrpipe.fitting.backtest import Discounts, backtest
 from lrpipe.fitting.from_sources import open_drops
 from lrpipe.fitting.problem import problem_of
+from lrpipe.fitting.ranks import EXACT_ROWS
 from lrpipe.fitting.scores import Errors, ErrorsOf
 from lrpipe.fitting.validation import needs_roots
 from lrpipe.linalg.block import Block
@@ -33,8 +34,6 @@ from lrpipe.readers.contents import Unchanged
 from lrpipe.readers.files import File
 from lrpipe.readers.parts import Split
 from lrpipe.readers.types.planner import Proposal
-
-RANK_CELLS = 1 << 22  # the bins of all periods' AUCs together
 
 State = dict[float, dict[int, Moments]]
 
@@ -103,10 +102,11 @@ class _Periods:
         return errors
 
     def _errors_by_pass(self, models: Mapping[int, Sequence[ErrorsOf]]) -> dict[int, Sequence[Errors]]:
-        """All periods rank their predictions in the same bins, so that those can be pooled."""
+        """All periods round their predictions alike, so that their ranks can be pooled."""
         last = models[max(models)]
-        bins = min(last[0].rank_bins, max(1024, RANK_CELLS // (len(models) * len(last))))
-        alike = functools.partial(replace, rank_bins=bins, rank_centre=last[0].rank_centre)
+        is_small = sum(self.rows) * len(last) <= 2 * EXACT_ROWS
+        ranked = last[0].ranked_rows if is_small else min(last[0].ranked_rows, 1)
+        alike = functools.partial(replace, ranked_rows=ranked, rank_centre=last[0].rank_centre)
         reducers = {self.periods[i]: Together([alike(each) for each in own]) for i, own in models.items()}
         found = self._rows.reduce("Evaluating", ByPeriod(self._calendar, reducers))
         return {i: found[self.periods[i]] for i in models}

@@ -75,7 +75,7 @@ class Problem:
     def without(self, terms: Array) -> "Problem":
         """The same terms, of which these are held at 0."""
         other = copy.copy(self)
-        other._omitted = np.isin(np.arange(len(self)), terms)
+        other._omitted = self._omitted | np.isin(np.arange(len(self)), terms)
         return other.with_moments(self.moments)
 
     def with_moments(self, moments: Moments) -> "Problem":
@@ -169,6 +169,12 @@ class Problem:
 
     def beta(self, theta: Array) -> Array:
         """The inverse of `theta`. An effect of a baseline level moves into the intercept."""
+        beta = self._unlifted(theta)
+        if self.design.intercept:
+            beta[0] -= self.centres[self.basis.target]
+        return beta
+
+    def _unlifted(self, theta: Array) -> Array:
         theta = theta.copy()
         for group in self.terms.groups:
             if group.baseline >= 0 and self.design.intercept:
@@ -176,7 +182,7 @@ class Problem:
                 theta[0] += theta[group.baseline]
         beta: Array = theta[self.columns] * self.live
         if self.design.intercept:
-            beta[0] += self.centres[self.columns] @ beta - self.centres[self.basis.target]
+            beta[0] += self.centres[self.columns] @ beta
         return beta
 
     def project(self, sums: Array) -> Array:
@@ -204,13 +210,16 @@ class Problem:
 
     def in_terms(self, theta: Array, penalised: bool) -> Linear:
         """About the same function, with no effect left on a baseline or on an aliased term."""
-        beta = self.beta(theta)
+        beta = self._unlifted(theta)  # a wild target's mean would swamp the intercept
         if self.moments.complete and not penalised:
             aliased = beta.copy()
             aliased[self.factorisation.kept] = 0
             aliased[self.bends] = 0
             beta += self.factorisation.solve(self.gram @ aliased) - aliased
-        return Linear.fitted(self.moments, self.theta(beta))
+        theta = self.lift(beta)
+        theta[0] += 0.0 if self.design.intercept else self.centres[self.basis.target]
+        theta[self.basis.target] = -1
+        return Linear.fitted(self.moments, theta)
 
     def expand(self, block: Block) -> Array:
         """A few rows as a plain matrix, (rows, terms)."""

@@ -9,6 +9,7 @@ from lrpipe.arrays import Array
 from lrpipe.data.dataset import Dataset
 from lrpipe.design.family import Family
 from lrpipe.fitting.families import fit as families
+from lrpipe.fitting.families.separation import for_prediction
 from lrpipe.fitting.families.steps import smoothed_step
 from lrpipe.fitting.problem import Problem, problem_of
 from lrpipe.fitting.solvers.penalised import penalised_step
@@ -18,6 +19,7 @@ from lrpipe.linalg.linear import Linear
 
 REFITTED_ROWS = 20_000
 REFITTED_ROWS_PER_TERM = 50
+LEAST_CURVATURE = 0.7  # of a loss at a level's rows, as a share of the mean
 
 
 def refitted_rows(terms: int) -> int:
@@ -32,7 +34,8 @@ def optimum_of(
     problem = problem or problem_of(dataset, solver.penalty, is_part=True)
     if dataset.design.loss == "squared":
         optimum = families.optimum_of(problem, dataset, solver)
-        return problem.linear_at(optimum.linear.theta), optimum.last.working, dataset.design.family
+        ordinary, theta = for_prediction(problem, optimum)
+        return ordinary.linear_at(theta), optimum.last.working, dataset.design.family
     from lrpipe.fitting.losses import fit as losses  # which imports scipy.sparse
 
     working, family = losses.optimum_of(problem, dataset, solver)
@@ -68,7 +71,10 @@ class OneStep(NamedTuple):
         return local._replace(moments=replace(local.moments, gram=gram))
 
     def working(self, rows: Dataset) -> Problem:
-        return self.problem.with_moments(with_prior(self._local(rows)))
+        """A loss bends only at few rows. A rare level may have none of them, and its step would then be endless."""
+        moments = self.problem.moments
+        least = 0.0 if self.problem.design.loss == "squared" else LEAST_CURVATURE * moments.tally[:, 2] / moments.weight
+        return self.problem.with_moments(with_prior(self._local(rows), least))
 
     def fit(self, rows: Dataset) -> list[Linear]:
         assert isinstance(rows, Expansion)

@@ -20,6 +20,7 @@ from lrpipe.design.encoder import Tally, unseen_levels
 from lrpipe.design.family import Binomial, Family
 from lrpipe.design.retransformation import Retransformation
 from lrpipe.errors import InputError
+from lrpipe.fitting.ranks import EXACT_ROWS, Ranks
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.linear import Linear
 from lrpipe.linalg.moments import Moments
@@ -31,7 +32,6 @@ from lrpipe.readers.parts import SourcePart
 from lrpipe.readers.source import Source
 from lrpipe.readers.table import Request
 
-RANK_BINS = 1 << 16
 DIGITS = 8  # that a score from the moments must have, where a pass could give them
 
 
@@ -40,7 +40,7 @@ class Errors(NamedTuple):
 
     sums: ErrorSums = ErrorSums()
     original: ErrorSums | None = None  # in the units of a transformed target
-    ranks: Array | None = None  # (2, bins): the weight of failures and of successes, by linear predictor
+    ranks: Ranks | None = None
 
     @staticmethod
     def sum(many: Sequence["Errors"]) -> "Errors":
@@ -49,11 +49,11 @@ class Errors(NamedTuple):
         return Errors(
             sum((each.sums for each in many), ErrorSums()),
             sum(originals, ErrorSums()) if originals else None,
-            sum(ranks[1:], ranks[0]) if ranks else None,
+            Ranks.joined(ranks) if ranks else None,
         )
 
     def scores(self, family: Family) -> Scores:
-        auc = None if self.ranks is None else _area_under_curve(self.ranks)
+        auc = self.ranks.area if self.ranks else None
         return msgspec.structs.replace(
             self.sums.scores(family), auc=auc, original=self.original and self.original.plain
         )
@@ -79,15 +79,15 @@ class ErrorsOf(Reducer[Errors]):
     training_mean: float
     null_predictor: float | None
     retransformation: Retransformation | None
-    rank_bins: int  # 0 for no AUC
-    rank_centre: float  # the bins widen away from this linear predictor
+    ranked_rows: int  # up to so many, the AUC is exact. 0 for none
+    rank_centre: float  # a typical linear predictor
 
     @classmethod
     def model(cls, model: Fitted) -> "ErrorsOf":
         linear = model.linear
         mean = float(model.predictor.centres[linear.basis.layout.target])
-        bins = RANK_BINS * isinstance(model.family, Binomial)
-        return cls(linear, model.family, mean, model.null_predictor, model.retransformation, bins, linear.theta[0])
+        ranked = EXACT_ROWS * isinstance(model.family, Binomial)
+        return cls(linear, model.family, mean, model.null_predictor, model.retransformation, ranked, linear.theta[0])
 
     def of(self, block: Block, discounts: Array | float = 1.0) -> Errors:
         if not len(block):
@@ -111,10 +111,9 @@ class ErrorsOf(Reducer[Errors]):
         if back := self.retransformation:
             with np.errstate(over="ignore"):
                 original = _plain_sums(back.inverse(target), back.expected(predictor), weights)
-        if self.rank_bins:
-            places = np.arctan(predictor - self.rank_centre) / np.pi + 0.5
-            bins = (places * (self.rank_bins - 1)).astype(np.int64)
-            ranks = np.array([np.bincount(bins, weights * share, self.rank_bins) for share in (1 - target, target)])
+        if self.ranked_rows:
+            by_outcome = np.array([weights * (1 - target), weights * target])
+            ranks = Ranks(predictor - self.rank_centre, by_outcome, self.ranked_rows).bounded()
         return Errors(self._with_null_squares(sums), original, ranks)
 
     def merge(self, states: list[Errors]) -> Errors:
@@ -131,13 +130,6 @@ class ErrorsOf(Reducer[Errors]):
             moments.rows, 0, moments.weight, squares, squares, absolute=None, mean=mean, variation=variation
         )
         return self._with_null_squares(sums)
-
-
-def _area_under_curve(ranks: Array) -> float | None:
-    """The chance that a success ranks above a failure. A tie counts half."""
-    failures, successes = ranks
-    pairs = failures.sum() * successes.sum()
-    return float(successes @ (np.cumsum(failures) - failures / 2) / pairs) if pairs else None
 
 
 @dataclass(frozen=True)

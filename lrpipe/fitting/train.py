@@ -18,7 +18,7 @@ from lrpipe.fitting.baselines import baselines_of, commonest_levels, review_base
 from lrpipe.fitting.diagnostics import importance_and_leak, review
 from lrpipe.fitting.estimate import Estimate
 from lrpipe.fitting.families.fit import fit_family
-from lrpipe.fitting.importance import feature_importance
+from lrpipe.fitting.importance import by_term, feature_importance
 from lrpipe.fitting.inference import infer, total_squares
 from lrpipe.fitting.noise import uneven_noise
 from lrpipe.fitting.predictor import make_predictor, smearing_of
@@ -100,6 +100,7 @@ def train(
     ]
     listed = problem.terms.listed
     family = design.family if estimate.scale is None else Huber(estimate.scale)
+    by_column = {} if bare else feature_importance(problem, dataset, solver, estimate, family)
     freedom = _smooth_freedom(problem, solution)
     streamed = solution.descent.epochs if solution.descent and solver.options.stochastic else 0
     # A retrain has its moments from earlier runs, and reads only a sample besides its passes.
@@ -126,8 +127,8 @@ def train(
         predictor=estimate.predictor,
         inference=estimate.inference,
         r2=estimate.r2,
-        importance=estimate.importance,
-        feature_importance={} if bare else feature_importance(problem, dataset, solver, estimate, family),
+        importance=by_term(problem, estimate, by_column),
+        feature_importance=by_column,
         smooths={name: sum(own.values()) for name, own in freedom.items()},
         smooth_freedom={column: each for own in freedom.values() for column, each in own.items()},
         strengths=solution.smoothing.strengths.tolist() if solution.smoothing else [],
@@ -141,6 +142,7 @@ def train(
         null_predictor=estimate.null_predictor,
         scale=estimate.scale,
         separated=estimate.separated,
+        certain=estimate.certain,
     )
     return Training(model, estimate.expansion)
 

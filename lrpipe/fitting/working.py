@@ -135,11 +135,15 @@ class WorkingDataset(Expansion):
         )
 
 
-def with_prior(local: Local) -> Moments:
-    """Its moments with half a row more of belief in each level's present effect, which bounds a rare level's step."""
+def with_prior(local: Local, least: Array | float = 0.0) -> Moments:
+    """Its moments with half a row more of belief in each level's present effect, which bounds a rare level's step.
+
+    `least` (levels,) is a floor for their information, as a share of that of all rows.
+    """
     moments = local.moments
     levels = np.arange(moments.basis.dense, moments.basis.size)
     gram = moments.gram.copy()
+    gram[levels, levels] = np.maximum(gram[levels, levels], least * moments.weight)
     gram[levels, levels] *= 1 + 0.5 / np.maximum(moments.tally[:, 0], 1)
     gram[levels, levels] += 0.1 * moments.weight / moments.rows
     return replace(moments, gram=gram)

@@ -11,7 +11,7 @@ import numpy as np
 
 from lrpipe.arrays import Array
 from lrpipe.kernels.jit import exact_kernel, helper
-from lrpipe.kernels.likelihood import BINOMIAL, GAUSSIAN, row_terms
+from lrpipe.kernels.likelihood import BINOMIAL, GAUSSIAN, POISSON, row_terms
 
 CAPACITY = 96
 LEVEL_CAPACITY = CAPACITY - 16  # levels leave room for numbers
@@ -166,8 +166,11 @@ def _spread(core: Any) -> tuple[float, float]:
 
 
 @helper
-def _working_row(kind: int, target: float, predictor: float, variance: float) -> tuple[float, float]:
-    """Its target and weight, taken where the predictor will be after the update, so that no row can overshoot."""
+def _working_row(kind: int, target: float, predictor: float, variance: float) -> tuple[float, float, float]:
+    """Its target, weight and information, where the predictor will be after the update, so that none overshoots.
+
+    A count's weight is the count, as in the gamma posterior of a rate. With the mean, a burst would linger.
+    """
     after = predictor
     for _ in range(300):
         _, score, information, _, _ = row_terms(kind, 1.0, target, after)
@@ -175,8 +178,9 @@ def _working_row(kind: int, target: float, predictor: float, variance: float) ->
         if abs(step) < 0.01:
             break
         after += min(max(step, -1.0), 1.0)
-    weight = max(information, 1e-6 * abs(score), 1e-100)
-    return after + score / weight, weight
+    information = max(information, 1e-6 * abs(score), 1e-100)
+    weight = max(target, information / 1000) if kind == POISSON else information
+    return after + score / weight, weight, information
 
 
 @helper
@@ -212,10 +216,10 @@ def predict_and_learn(values: Array, slots: Array, offsets: Array, core_cells: A
         if learning:
             _age(core)
         working = target
-        weight = 1.0
+        weight = information = 1.0
         if learning and kind != GAUSSIAN:
             predictor, variance = _spread(core)
-            working, weight = _working_row(kind, target, predictor + outside, variance)
+            working, weight, information = _working_row(kind, target, predictor + outside, variance)
         predictor, unabsorbed = _rotate(core, working - outside, weight, learning)
         prediction = predictor = predictor + outside
         deviance = (target - predictor) ** 2
@@ -226,7 +230,7 @@ def predict_and_learn(values: Array, slots: Array, offsets: Array, core_cells: A
         if learning:
             error = target - prediction
             if core["size"] >= LEVEL_CAPACITY:
-                _step_outside(values[i], slots[i], terms, (working - predictor) * unabsorbed, weight)
+                _step_outside(values[i], slots[i], terms, (working - predictor) * unabsorbed, information)
             core["rows"] += 1
             core["target_mean"] += (target - core["target_mean"]) / core["rows"]
             usual = core["noise"] + (1e-20 * target * target + 1e-300 if kind == GAUSSIAN else 0.5)

@@ -102,6 +102,7 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     null_predictor: float | None = None  # the best constant, which is added to the offset
     scale: float | None = None  # Huber's
     separated: list[str] = []  # terms without a finite estimate
+    certain: list[int] = []  # the columns of the basis that set the separated rows apart
     condition: float | None = None
     passes: int = 1  # over the rows, the one for the moments included
     importance: dict[str, float] = {}  # by feature, the rise in mean deviance if it is dropped

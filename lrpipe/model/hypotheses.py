@@ -218,7 +218,9 @@ def wald_test(model: Fitted, hypotheses: Sequence[str]) -> Test:
             return features.test(text, np.unique(np.concatenate([sources[name] for name in names])))
     rows = np.array(_Restrictions(model, text).rows())
     errors = model.std_errors or {}
-    if lacking := [name for name, used in zip(errors, np.abs(rows).sum(axis=0).tolist()) if used and errors[name] is None]:
+    if lacking := [
+        name for name, used in zip(errors, np.abs(rows).sum(axis=0).tolist()) if used and errors[name] is None
+    ]:
         raise InputError(f"{listed(lacking, 3)} has no standard error, so {quoted(text)} cannot be tested.")
     rows /= np.abs(rows[:, :-1]).max(axis=1, keepdims=True) if len(rows) > 1 else 1
     rank = np.linalg.matrix_rank(rows[:, :-1])

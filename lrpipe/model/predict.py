@@ -182,7 +182,7 @@ class Predicting:
         if self.interval:
             block = block.recoded(self.model.linear.basis.labels)
             half = self._half_widths(block, self.interval, False)
-            for _, rows in self._without_estimate(block):
+            for _, rows in self._without_estimate(block, False):
                 half[rows] = np.nan
         lower, upper = _ordered(self._prediction(predictor - half), self._prediction(predictor + half))
         return {"prediction": self._prediction(predictor), "lower": lower, "upper": upper}
@@ -201,13 +201,22 @@ class Predicting:
             far |= outside
         remarks.far_rows += int(far.sum())
 
-    def _without_estimate(self, block: Block) -> Iterator[tuple[str, Array]]:
+    def _without_estimate(self, block: Block, with_noise: bool) -> Iterator[tuple[str, Array]]:
         model = self.model
-        if model.separated:
-            terms = [column for name, column in zip(model.coefficients, model.columns) if name in model.separated]
-            basis = model.linear.basis
-            touched = (np.any(basis.expand(piece)[:, terms] != 0, axis=1) for piece in slices([block], basis.size))
-            yield "a separated term has no error", np.concatenate([np.empty(0, bool), *touched])
+        basis = model.linear.basis
+
+        def having(columns: list[int]) -> Array:
+            found = (np.any(basis.expand(piece)[:, columns] != 0, axis=1) for piece in slices([block], basis.size))
+            return np.concatenate([np.empty(0, bool), *found])
+
+        if model.certain:
+            yield "a separated term has no error", having(model.certain)
+        explained = {*model.aliased, *model.separated}
+        errors = zip(model.columns, (model.std_errors or {}).items())
+        if not with_noise and (
+            unknown := [at for at, (name, error) in errors if error is None and name not in explained]
+        ):
+            yield "one of its terms has no standard error", having(unknown)
         yield "nothing shows how far a new level lies from the others", np.min(block.codes, axis=1, initial=0) < 0
 
     def _without_interval(self, block: Block) -> Iterator[tuple[str, Array]]:
@@ -221,7 +230,7 @@ class Predicting:
                 f"the noise varies with {model.uneven_noise}, and so no one width is right ({remedy})",
                 np.ones(len(block), bool),
             )
-        yield from self._without_estimate(block)
+        yield from self._without_estimate(block, model.family.is_squared)
         is_gaussian = model.family.is_squared  # an interval for a mean has no noise to hide it in
         unknown = "the error of an imputed value would come on top"
         for j in np.flatnonzero(block.extremes[2, : len(model.design.numeric)]).tolist():

@@ -93,5 +93,7 @@ class ErrorSums:
             brier=self.squares / self.weight if is_binomial else None,
             pinball=own if isinstance(family, Quantile) else None,
             huber=own if isinstance(family, Huber) else None,
-            baseline=None if family.is_squared else family.score(self.null_deviance / self.weight),
+            baseline=family.score(self.null_deviance / self.weight)
+            if self.null_deviance and not family.is_squared
+            else None,
         )

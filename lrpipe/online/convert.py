@@ -16,6 +16,7 @@ from lrpipe.model.fitted import Fitted, Predictor
 from lrpipe.online.learner import Key, Learner
 
 TRUST_ROWS = 200  # a trained model counts as this many rows against what the stream shows
+DOUBTED = 1e-3  # and as this share of that for a separated level, which one event disproves
 
 
 def learner_from(model: Fitted, half_life: float | str | None) -> Learner:
@@ -63,7 +64,8 @@ def learner_from(model: Fitted, half_life: float | str | None) -> Learner:
         common = trained.unseen[f] if factor.multiplier is None else 0.0  # so that a new level gets the mean effect
         constant += common
         for column, label in enumerate(trained.labels[f], basis.starts[f]):
-            add((factor.name, label), 1.0, trained.theta[column] - common, trained.spread[column] ** 2)
+            variance = trained.spread[column] ** 2 * (DOUBTED if column in model.certain else 1)
+            add((factor.name, label), 1.0, trained.theta[column] - common, variance)
     believe(0, constant, 1.0)
     core["rows"] = TRUST_ROWS
     core["noise"] = family.root_deviance(model.score) ** 2

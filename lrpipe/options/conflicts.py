@@ -1,5 +1,8 @@
 """What each solver supports, and so which options would have no effect."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from lrpipe.errors import InputError
 from lrpipe.options.groups import Settings, flag
 
@@ -18,6 +21,13 @@ SUPPORTED = {
 
 def _as_given(name: str) -> str:
     return "--errors robust" if name == "errors" else flag(name)
+
+
+def overlaid(remembered: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A remembered option goes when the one that it belongs to gets another value."""
+    owners = {"power": "family", "quantile": "loss"}
+    gone = {name for name, owner in owners.items() if owner in given and given[owner] != remembered.get(owner)}
+    return {name: value for name, value in remembered.items() if name not in gone} | dict(given)
 
 
 def refuse_conflicts(settings: Settings) -> None:

@@ -44,6 +44,9 @@ def headline(model: Fitted) -> str:
 
 
 def _deviances(model: Fitted) -> Iterator[str]:
+    if model.deviance is None:  # as for a stream
+        yield f"RMSE {number(model.rmse)}"
+        return
     if not (inference := model.inference):
         yield f"Deviance {number(model.deviance, 6)}, null deviance {number(model.null_deviance, 6)}"
         return
@@ -173,12 +176,12 @@ def convergence(model: Fitted) -> str:
 def own_scores(model: Fitted, scores: Scores) -> str:
     """Of another family or loss than that of least squares."""
     gain = 1 - scores.score / scores.baseline if scores.baseline else 0.0
-    verdict = f"{abs(gain):.0%} {'better' if gain >= 0 else 'worse'} than a constant's ({number(scores.baseline)})"
+    verdict = f", {abs(gain):.0%} {'better' if gain >= 0 else 'worse'} than a constant's ({number(scores.baseline)})"
     others = {"log loss": scores.log_loss, "Brier": scores.brier, "AUC": scores.auc}
     if scores.log_loss is None:
         others = {"MAE": scores.mae, "RMSE": scores.rmse}
     further = ", ".join(f"{name} {number(value)}" for name, value in others.items())
-    return f"{model.family.score_name} {number(scores.score)}, {verdict}; {further}"
+    return f"{model.family.score_name} {number(scores.score)}{verdict if scores.baseline else ''}; {further}"
 
 
 def in_own_units(scores: Scores) -> str:

@@ -10,10 +10,12 @@ from msgspec.structs import replace
 from lrpipe.compute import progress
 from lrpipe.errors import InputError, listed, message_of
 from lrpipe.model.record import Record
+from lrpipe.options.groups import SHAPES_MODEL, flag
 from lrpipe.readers.files import name_order
 from lrpipe.workspace.folder import REPORT, Workspace
 from lrpipe.workspace.history import as_of, pruned
 from lrpipe.workspace.manifest import SUPERSEDED, Manifest
+from lrpipe.workspace.plan import changed_options
 from lrpipe.workspace.window import inputs_of
 
 
@@ -94,7 +96,13 @@ def rollback(workspace: Workspace, number: int | None) -> dict[str, Any]:
         if (version := before.version(number)) is None:
             numbers = listed(str(each.number) for each in reversed(before.versions))
             raise InputError(f"There is no version {number}. {workspace.shown} has {numbers}.")
-        record = workspace.published(version).record  # which refuses a damaged version
+        published = workspace.published(version)  # which refuses a damaged version
+        record = published.record
+        if changed := changed_options(published.model.settings, before.settings, SHAPES_MODEL):
+            progress.note(
+                f"Version {number} was trained with another {listed(map(flag, changed))}. The next new version takes "
+                "the workspace's present options, unless you pass the earlier ones to `lrpipe run`."
+            )
         names = {drop.content: drop.name for drop in record.drops}
         manifest = as_of(before, number, _accepted_then(workspace, before, record), names)
         _note_losses(manifest, record)

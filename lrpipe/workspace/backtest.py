@@ -74,7 +74,7 @@ class Drops:
         rows = StoredDataset(self._pool({i: 1.0}), range(GROUPS))
         if rows.design.is_least_squares:
             return Errors(model.from_moments(rows.moments, mean_deviance(model.linear, rows) * rows.moments.weight))
-        return rows.reduce("Backtesting", replace(model, rank_bins=0, retransformation=None))
+        return rows.reduce("Backtesting", replace(model, ranked_rows=0, retransformation=None))
 
     @property
     def scored(self) -> range:

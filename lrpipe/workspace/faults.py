@@ -24,7 +24,7 @@ def first_fault(trial: Trial, is_correction: bool = False) -> Fault | None:
     """A correction is of the only drop so far, which may itself be the wrong one. It need only have live columns."""
     rules: list[Rule] = [_collapsed] if trial.recent else []
     if trial.new.rows and trial.earlier:
-        rules += [_dead] if is_correction else [_swapped, _dead, other_magnitude, _heavy]
+        rules += [_dead] if is_correction else [_swapped, _dead, _dead_offset, other_magnitude, _heavy]
         if trial.new.yardstick and not is_correction:
             rules += [
                 _swapped_levels,
@@ -104,6 +104,13 @@ def _dead(trial: Trial) -> Iterator[Fault]:
                 f"{name} has gone dead: it is {value} in {share:.0%} of the rows, "
                 f"while as a rule at most {max(statistics.median(usual), 0.01):.0%} are alike.",
             )
+
+
+def _dead_offset(trial: Trial) -> Iterator[Fault]:
+    if (offset := trial.design.offset) and len(trial.new.block) >= 20:
+        now, *usual = (_sameness(np.reshape(each.block.offset, (-1, 1)))[0] for each in (trial.new, *trial.earlier))
+        if now == 1 and max(usual) < 0.5:
+            yield Fault("broken", f"The offset {quoted(offset.name)} has gone dead: it is the same in every row.")
 
 
 def _matters(trial: Trial, feature: int) -> bool:
@@ -328,6 +335,8 @@ def _wildest(trial: Trial) -> str:
     ends = _ends(trial)
     sizes = np.abs((ends - predictor.centres) * predictor.theta[1 : 1 + ends.shape[1]])
     end, j = np.unravel_index(np.nan_to_num(sizes, posinf=0).argmax(), sizes.shape)
+    if trial.design.offset and predictor.low[j] <= ends[end, j] <= predictor.high[j]:
+        return f"Some rows are far off their predictions. Look for wild values of {quoted(trial.design.offset.name)}."
     return _wild_value(trial, int(j), float(ends[end, j]))
 
 

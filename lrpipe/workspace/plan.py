@@ -137,6 +137,8 @@ def _with_options(manifest: Manifest, request: Request) -> Manifest:
         manifest = replace(manifest, encoding="")
     if changed - {"seed", "test_size", "bad_rows"}:
         manifest = replace(manifest, design=None)
+    if changed & {"family", "power", "loss", "quantile"}:  # those were in another score
+        manifest = manifest.with_drops(replace(drop, arrival_score=None) for drop in manifest.drops)
     if request.data is not None:
         manifest = replace(manifest, data=request.data, options=request.settings.options())
     return manifest

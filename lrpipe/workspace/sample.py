@@ -103,8 +103,10 @@ class DropSample:
 
     @functools.cached_property
     def codes(self) -> Array:
-        """(rows, factors), into the model's labels; -1 for a new level."""
-        return self.block.recoded(self._live.linear.basis.labels).codes[:, : self.block.layout.factors]
+        """(rows, factors), into the model's labels; -1 for a new level, or one without a finite estimate."""
+        basis = self._live.linear.basis
+        codes = self.block.recoded(basis.labels).codes[:, : self.block.layout.factors]
+        return np.where(np.isin(codes + basis.starts[:-1], self._live.certain), -1, codes)
 
     @functools.cached_property
     def predictor(self) -> Array:
@@ -224,7 +226,9 @@ class DropSample:
         return weighted
 
     def _without_outliers(self, residuals: Array) -> Array:
-        return winsorised(residuals, OUTLIERS) if self._live.design.loss != "squared" and len(residuals) else residuals
+        design = self._live.design
+        tail = min(OUTLIERS, design.quantile / 2, (1 - design.quantile) / 2)  # more would decide an outer quantile
+        return winsorised(residuals, tail) if design.loss != "squared" and len(residuals) else residuals
 
     def _regressed_on(self, predictors: Array) -> Regression | None:
         rows, predictor = self._answerable

@@ -14,6 +14,7 @@ from lrpipe.data.stored import StoredDataset
 from lrpipe.errors import InputError, LrpipeError, message_of
 from lrpipe.kernels.sampling import GROUPS
 from lrpipe.linalg.splines import NO_SPLINES, Splines
+from lrpipe.options.conflicts import overlaid
 from lrpipe.options.groups import BACKTEST_ONLY, Settings, flag
 from lrpipe.options.parsing import given_options, make_settings
 from lrpipe.workspace.folder import Published, Workspace
@@ -92,7 +93,7 @@ def open_session(location: str, data: list[str] | None, options: dict[str, Any],
         found = workspace.read() if workspace.exists() else None
         # Options that name a target stand alone. Others are laid over what the workspace remembers.
         remembered = found.settings.options() if found and given.keys().isdisjoint({"target", "formula"}) else {}
-        settings = make_settings(remembered | given)
+        settings = make_settings(overlaid(remembered, given))
         request = Request(settings, entries, **asked)
         before = found or Manifest(data=entries or [], options=settings.options())
         with start_engine(settings.resources, under_prefect=True) as engine:

@@ -110,8 +110,20 @@ def rescaled_log(trial: Trial) -> Iterator[Fault]:
                 yield _unit_fault(quoted(variable.expr.args[0].column or variable.name), ratio)
 
 
+def _has_other_zeros(trial: Trial) -> bool:
+    """No unit changes the share of targets that are 0."""
+    now = float(np.mean(trial.new.target == 0))
+    usual = statistics.median(float(np.mean(each.target == 0)) for each in trial.earlier)
+    rows = min(len(each.block) for each in (trial.new, *trial.earlier))
+    return abs(now - usual) > CLEARLY * math.sqrt(usual * (1 - usual) / rows)
+
+
 def rescaled_target(trial: Trial) -> Iterator[Fault]:
     """The signal, the noise and every quantile have grown alike."""
+    if not trial.design.family.has_dispersion:  # counts and shares have no unit
+        return
+    if trial.design.family.link == "log" and _has_other_zeros(trial):
+        return
     now = trial.new.quantiles[:, -1]
     usual = trial.usual_quantiles[:, -1]
     scale = now @ usual / max(usual @ usual, 1e-300)

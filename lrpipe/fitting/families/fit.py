@@ -8,13 +8,13 @@ import msgspec
 import numpy as np
 
 from lrpipe.data.dataset import Dataset
-from lrpipe.errors import listed
 from lrpipe.fitting.diagnostics import importance_of
 from lrpipe.fitting.estimate import Estimate
 from lrpipe.fitting.families import start
 from lrpipe.fitting.families.descent import descend_family
 from lrpipe.fitting.families.newton import Newton, Optimum
 from lrpipe.fitting.families.null import WithNullModel, null_constant
+from lrpipe.fitting.families.separation import certain_columns, for_prediction, on_separation
 from lrpipe.fitting.families.steps import point_at
 from lrpipe.fitting.inference import covariance_of, inference_of
 from lrpipe.fitting.predictor import make_predictor
@@ -71,8 +71,8 @@ def fit_family(problem: Problem, dataset: Dataset, solver: Solver) -> Estimate:
     aliased = np.setdiff1d(solution.aliased, np.flatnonzero(optimum.separated))
     if solver.options.textbook:  # a given rate updates every column
         aliased = np.flatnonzero(~problem.live)
-    ordinary = _without_certain_levels(problem, optimum) if optimum.separated.any() else problem
-    linear = ordinary.linear_at(optimum.linear.theta)
+    ordinary, theta = for_prediction(problem, optimum)
+    linear = ordinary.linear_at(theta)
     predictor, origin = make_predictor(ordinary, linear)
     separated = [problem.terms.names[j] for j in np.flatnonzero(optimum.separated)]
     squares = optimum.last.working.total.squares
@@ -92,21 +92,10 @@ def fit_family(problem: Problem, dataset: Dataset, solver: Solver) -> Estimate:
         null_deviance=null_deviance,
         null_predictor=null.constant,
         separated=separated,
+        certain=np.flatnonzero((certain_columns(problem, optimum) | optimum.runaway)[origin] & (origin >= 0)).tolist(),
         expansion=optimum.last.working,
     )
     return _with_errors(estimate, problem, rows, solver, optimum, saturated) if solver.has_errors else estimate
-
-
-def _without_certain_levels(problem: Problem, optimum: Optimum) -> Problem:
-    """A new level gets the mean effect of the known ones. Those of separated rows are arbitrary, and must not count."""
-    moments = problem.moments
-    working = optimum.last.working.moments
-    tally = moments.tally.copy()
-    is_certain = working.tally[:, 2] / working.weight < 1e-6 * tally[:, 2] / moments.weight
-    tally[is_certain, 0] *= 1e-12
-    for counts in np.split(tally[:, 0], np.cumsum(problem.basis.labels.sizes))[:-1]:
-        counts *= moments.rows / counts.sum()
-    return problem.with_moments(replace(moments, tally=tally))
 
 
 def _with_errors(
@@ -125,7 +114,9 @@ def _with_errors(
     if family.has_dispersion:
         # The last step lowers a sum of squares by its decrement, which matters where the offset explains nearly all.
         pearson = optimum.deviance if family.is_squared else last.working.total.pearson
-        dispersion = pearson / (rows - rank) if rows > rank else math.nan
+        certain = certain_columns(problem, optimum)  # whose rows show no noise
+        freedom = rows - rank - float(np.maximum(start.level_rows(problem)[certain] - 1, 0).sum())
+        dispersion = pearson / freedom if freedom > 0 else math.nan
     covariance = covariance_of(last.problem, last.solution, last.working, solver.options, dispersion, is_hc1=False)
     covariance = covariance._replace(unknown=covariance.unknown | optimum.separated)
     minus_twice = optimum.deviance - 2 * saturated
@@ -169,13 +160,3 @@ def _importance(problem: Problem, optimum: Optimum) -> dict[str, float]:
         beta = factor.solve(working.gram @ beta)
     losses = importance_of(working, factor, beta)
     return {name: loss * working.weight / problem.weight for name, loss in losses.items()}
-
-
-def on_separation(terms: list[str]) -> list[str]:
-    if not terms:
-        return []
-    return [
-        f"No finite estimate exists for {listed(terms, 4)}: they tell some rows' outcome with certainty (separation). "
-        "Those rows are predicted as nearly certain, and the other estimates are as if they were left out. "
-        "Merge rare levels, or look for a feature that leaks the target."
-    ]

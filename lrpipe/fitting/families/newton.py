@@ -38,6 +38,7 @@ class Optimum(NamedTuple):
     costs: list[float]  # at each point, with the penalty
     epochs: int
     converged: bool
+    runaway: Array | bool = False  # (columns of the basis,): those of the separated terms that were still moving
 
 
 def _reaches(problem: Problem) -> Array:
@@ -145,11 +146,12 @@ class Newton:
         separated = (moves[problem.columns] > RUNAWAY) & is_last & self._may_separate
         if separated.any() and point.solution.factorisation:
             separated |= point.variances > DECAY * previous.variances
-        separated |= self.certain_terms(point)
         separated[problem.bends] = False
+        runaway = np.isin(np.arange(problem.basis.size), problem.columns[separated])
+        separated |= self.certain_terms(point)
         if is_last:
             linear = problem.moved(point.linear, point.step)
-            return Optimum(linear, point, point.next_deviance, separated, costs, epochs, point.is_solved)
+            return Optimum(linear, point, point.next_deviance, separated, costs, epochs, point.is_solved, runaway)
         working = self._lower(point, size, reaches)
         return Optimum(
             working.linear, point, working.total.deviance, separated, [*costs, self.cost(working)], epochs, False

@@ -63,12 +63,26 @@ def smoothed_step(solver: Solver, rows: Expansion, own: Problem) -> Solution:
     return solve_smooth(own, solver, rows.linear.theta[own.columns], None if family.is_squared else dispersion or 1.0)
 
 
+def _anchors(problem: Problem, dead: Array) -> list[int]:
+    """Where a baseline is dead, nothing holds the other levels in place. So the commonest is held, by its term."""
+    anchors = []
+    first = 0
+    for group in problem.terms.groups:
+        is_free = problem.live[first : first + len(group.columns)] & ~dead[group.columns]
+        if group.baseline >= 0 and dead[group.baseline] and is_free.any():
+            anchors.append(first + int((problem.means[group.columns] * is_free).argmax()))
+        first += len(group.columns)
+    return anchors
+
+
 def point_at(problem: Problem, solver: Solver, working: WorkingDataset, most_steps: int = 1000) -> Point:
     own = problem.with_moments(working.moments)
     dead = working.moments.squares / own.weight < DEAD * problem.moments.squares / problem.weight
     dead[problem.basis.target] = False
     if not problem.moments.complete:
         return _by_conjugate_gradient(problem, solver, working, own, dead, most_steps)
+    if not solver.alpha and (anchors := _anchors(problem, dead)):
+        own = own.without(np.array(anchors))
     if problem.basis.splines:
         dead[problem.basis.bends] = False
         solution = smoothed_step(solver, working, own)

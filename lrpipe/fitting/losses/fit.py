@@ -13,7 +13,7 @@ from lrpipe.design.family import Family, Huber, Terms
 from lrpipe.errors import counted
 from lrpipe.fitting.diagnostics import steps_without_each
 from lrpipe.fitting.estimate import Estimate
-from lrpipe.fitting.inference import Covariance, covariance_of, inference_of, sandwich_root
+from lrpipe.fitting.inference import Covariance, covariance_of, errors_of, inference_of, sandwich_root
 from lrpipe.fitting.losses.huber import LEAST_SCALE, solve_huber
 from lrpipe.fitting.losses.quantile import bandwidth, solve_quantile
 from lrpipe.fitting.losses.search import Search, weighted_quantile
@@ -117,7 +117,9 @@ def _covariance(search: Search, solution: Solution, working: WorkingDataset) -> 
         root = sandwich_root(whitener, meat * design.quantile * (1 - design.quantile))
         return own, at_optimum, Covariance("classical", root, rows - rank, np.zeros(len(own), bool), [])
     robust = msgspec.structs.replace(options, errors="robust")
-    return own, at_optimum, covariance_of(own, at_optimum, working, robust, variance, is_hc1=False)
+    assert solution.factorisation is not None
+    rough = errors_of(problem, solution.factorisation.whitener * math.sqrt(variance / information))
+    return own, at_optimum, covariance_of(own, at_optimum, working, robust, variance, False, rough)
 
 
 def _review(search: Search, family: Family, linear: Linear) -> tuple[bool, list[str]]:

@@ -36,7 +36,7 @@ def _reweighted(
         change = cholesky(matrix.gram(weights) + squares.gram).solve(downhill)
         moves = matrix.times(change)
         step = step + change
-        residuals -= moves
+        residuals = reduced.residuals - matrix.times(step)  # anew, since a wild target makes the first steps huge
         if np.abs(moves).max() <= max(SETTLED * scale, search.resolution / 100):
             return step, scale
     if np.sqrt(counts @ moves**2 / counts.sum()) > 1e-5 * scale:  # else only rare levels creep on, over a flat loss

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import ndtri
@@ -24,6 +24,7 @@ from lrpipe.linalg.linear import Linear
 # typical residual, takes the place of their kink, so that sums can stand for them. The last step narrows it further.
 TIE_WIDTH = 1e-9
 LAST_NARROWING = 1e-4
+FAR = 1e6  # in typical residuals
 RARE = 100.0  # a row with this many times the leverage of a constant gets a wider kernel
 
 
@@ -79,7 +80,7 @@ def _at_midpoints(search: Search, linear: Linear, reduced: Reduced, step: Array)
     problem = search.problem
     basis = problem.basis
     reached = search.moved(linear, step)[0]
-    if search.solver.alpha or reduced.inside or not problem.design.intercept:
+    if search.solver.alpha or reduced.inside:
         return reached
     theta = reached.theta.copy()
     residuals = reduced.residuals - reduced.matrix.times(step)
@@ -93,6 +94,7 @@ def _at_midpoints(search: Search, linear: Linear, reduced: Reduced, step: Array)
         gaps = np.full((2, count), np.inf)
         np.minimum.at(gaps, (is_above.astype(int), codes), np.abs(residuals))
         is_flat = (np.abs(balance) < 1e-12 * problem.moments.sums[columns]) & np.isfinite(gaps).all(axis=0)
+        is_flat &= problem.design.intercept or np.isin(np.arange(basis.size)[columns], problem.columns)
         moves = np.zeros(count)
         moves[is_flat] = (gaps[1, is_flat] - gaps[0, is_flat]) / 2
         theta[columns] += moves
@@ -100,13 +102,29 @@ def _at_midpoints(search: Search, linear: Linear, reduced: Reduced, step: Array)
     return problem.in_terms(theta, False)
 
 
+def _pulled_in(reduced: Reduced, reach: float) -> Reduced:
+    """Only the side of a far residual matters, and its size would cost the digits of all others."""
+    return replace(reduced, residuals=np.clip(reduced.residuals, -reach, reach))
+
+
+def _nears(reduced: Reduced, step: Array, reach: float) -> bool:
+    """Whether a row that was pulled in may have changed sides."""
+    return bool((np.abs(reduced.matrix.times(step)[np.abs(reduced.residuals) >= reach]) > reach / 2).any())
+
+
 def _from_sample(search: Search) -> Linear:
-    start, reduced = search.first_rows()
-    scale = typical_size(reduced.residuals, search.resolution)
+    start, whole = search.first_rows()
+    scale = typical_size(whole.residuals, search.resolution)
     if not scale and not search.solver.alpha:
         return start
-    move = float(np.abs(reduced.residuals).mean()) or 1.0
-    return _at_midpoints(search, start, reduced, _step(search, start, reduced, 0.0, scale or search.resolution, move))
+    reach = FAR * (scale or 1.0)
+    while True:
+        reduced = _pulled_in(whole, reach)
+        move = float(np.abs(reduced.residuals).mean()) or 1.0
+        step = _step(search, start, reduced, 0.0, scale or search.resolution, move)
+        if not _nears(reduced, step, reach):
+            return _at_midpoints(search, start, reduced, step)
+        reach *= FAR
 
 
 def solve_quantile(search: Search, earlier: Linear | None) -> WorkingDataset:
@@ -118,8 +136,10 @@ def solve_quantile(search: Search, earlier: Linear | None) -> WorkingDataset:
     scale = typical_size(search.residuals(linear), search.resolution) or search.resolution
     kinks = Kinks(share - 1, share, max(TIE_WIDTH * scale, search.resolution) / min(share, 1 - share))
     move = search.first_move(earlier is not None) * scale
+    reach = FAR * scale
     for seed in range(MOST_PASSES):
         found = search.reduce(linear, kinks, 0.0, scale, move, seed)
+        found = found._replace(reduced=_pulled_in(found.reduced, reach))
         residuals = found.reduced.residuals
         distance = 10 * max(float(np.abs(residuals).max()), scale)
         walled = found.reduced.with_walls(search.coordinates, kinks, distance)
@@ -128,7 +148,9 @@ def solve_quantile(search: Search, earlier: Linear | None) -> WorkingDataset:
         after = walled.residuals - walled.matrix.times(step)
         is_free = bool((np.abs(after - walled.residuals)[len(residuals) :] < distance / 2).all())
         reached, move = search.moved(linear, step)
-        if is_free and not has_crossed(kinks, residuals, after[: len(residuals)])[found.is_sampled].any():
+        if _nears(found.reduced, step, reach):
+            reach *= FAR
+        elif is_free and not has_crossed(kinks, residuals, after[: len(residuals)])[found.is_sampled].any():
             last = _at_midpoints(
                 search, linear, found.reduced, solve(kinks.width * LAST_NARROWING) if walled.inside else step
             )
