@@ -7,8 +7,9 @@ FAST_TESTS := tests/linalg tests/options tests/compute tests/data tests/test_est
 	$(addprefix tests/kernels/test_,expansion.py update_rules.py sampling.py) \
 	$(addprefix tests/fitting/test_,inference.py levels.py) $(addprefix tests/workspace/test_,plan.py order.py upgrade.py)
 SERVER_TESTS := tests/end_to_end/test_deployments.py tests/end_to_end/test_cluster.py
+DOC_TESTS := tests/end_to_end/test_docs.py
 
-.PHONY: install demo test test-fast test-servers test-commands lint test-bounds test-fuzz test-installs test-crashes bench bench-replay bench-threads constraints
+.PHONY: install demo test test-docs test-fast test-servers test-commands lint test-bounds test-fuzz test-installs test-crashes bench bench-replay bench-threads constraints
 
 install: $(VENV)/.installed
 
@@ -18,7 +19,11 @@ demo: install
 # Many tests start the command, which would otherwise compile itself each time if PYTHONDONTWRITEBYTECODE is set.
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q lrpipe flows
-	$(BIN)/pytest --quiet --numprocesses 2 $(addprefix --ignore=,$(SERVER_TESTS))
+	$(BIN)/pytest --quiet --numprocesses 2 $(addprefix --ignore=,$(SERVER_TESTS) $(DOC_TESTS))
+
+test-docs: $(VENV)/.dev
+	$(BIN)/python -m compileall -q lrpipe flows
+	$(BIN)/pytest --quiet --numprocesses 2 $(DOC_TESTS)
 
 test-servers: $(VENV)/.dev
 	$(BIN)/python -m compileall -q lrpipe flows

@@ -56,6 +56,21 @@ def with_outliers(rows, seed=0):
     )
 
 
+def with_curves(rows, seed=0):
+    """Four features, each with a curve of its own."""
+    random = np.random.default_rng([seed, 4])
+    a, b, c, d = random.random((4, rows), "f4")
+    y = 2 * np.sin(np.pi * a) + np.exp(2 * b) + 2e10 * c**11 * (1 - c) ** 6 / 1e5 + np.sqrt(d)
+    return pl.DataFrame({"a": a, "b": b, "c": c, "d": d, "y": y + 2 * random.standard_normal(rows, "f4")})
+
+
+def with_times(rows, part, parts, in_order=True):
+    """One of several parts of three years."""
+    seconds = np.random.default_rng([part, 5]).uniform(0, 1095 * 86_400, rows)
+    seconds = (part * 1095 * 86_400 + np.sort(seconds)) / parts if in_order else seconds
+    return numeric(rows, seed=part).with_columns(t=np.datetime64("2021-01-01", "us") + seconds.astype("m8[s]"))
+
+
 def files(count, make, **options):
     def write(folder):
         for i in range(count):
@@ -102,6 +117,9 @@ DATASETS = {
     "levels binomial": files(4, lambda i: with_outcome(with_categories(5 * M, (265, 261, 24, 7), i), "binomial", i)),
     "levels poisson": files(4, lambda i: with_outcome(with_categories(5 * M, (265, 261, 24, 7), i), "poisson", i)),
     "outliers": files(1, lambda i: with_outliers(10 * M)),
+    "curves": files(1, lambda i: with_curves(10 * M)),
+    "36 months": files(10, lambda i: with_times(10 * M, i, 10)),
+    "36 months in no order": files(2, lambda i: with_times(10 * M, i, 2, in_order=False)),
     "50 rows": text(lambda: numeric(50, 3)),
     "2GB csv": text(lambda: numeric(9_600_000)),
     "1M csv": text(lambda: numeric(M)),

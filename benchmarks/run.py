@@ -178,6 +178,20 @@ def losses():
         compare(f"{job.capitalize()}, 10M × 20", mine, name, in_r(job, data), "5×, under 1 GB", 1e-4)
 
 
+def smooths():
+    data = f"{dataset('curves')}/0.parquet"
+    mine = lrpipe("fit", data, *Y, "--smooth", "all")
+    mine.output = {"answer": [mine.output["rmse"]]}
+    compare("Four smooths, 10M rows", mine, "mgcv `bam(discrete=TRUE)`", in_r("smooths", data), "8×, under 1 GB", 1e-4)
+
+
+def backtest():
+    for name, rows, target in (("36 months", "100M", "0.67×, under 1 GB"), ("36 months in no order", "20M", "")):
+        data = dataset(name)
+        mine = lrpipe("backtest", data, *Y, "--time", "t")
+        compare(f"`backtest`, {rows} × 20, {name}", mine, "One `fit`", lrpipe("fit", data, *Y), target)
+
+
 def family_retrain():
     first, added = _added("100M binomial", "1M binomial", "--family", "binomial")
     alone("Logistic `run`, 100M × 20", first, "Under 1 GB")
@@ -284,7 +298,7 @@ def shapes():
 
 
 JOBS = [exact, frameworks, categories, many_features, text, estimator, shuffle, curves, predict, gradient]
-JOBS += [online, wide, lasso, clustered, families, losses, retrain, family_retrain]
+JOBS += [online, wide, lasso, clustered, families, losses, smooths, backtest, retrain, family_retrain]
 JOBS += [checks, budget, workers, small, shapes]
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import numpy as np
 from lrpipe.arrays import Array
 
 EXACT_ROWS = 1_000_000
-_DROPPED_BITS = 13  # of a float32's 23, which leaves three digits
+_DROPPED_BITS = 11  # of a float32's 23, which leaves over three digits
 _SMALLEST = np.float32(2.0**-40)
 _LARGEST = np.float32(2.0**10)
 

@@ -317,3 +317,34 @@ def test_alpha_auto_is_about_as_good_as_the_best_on_new_rows(rows):
     same, *others = (lrpipe.fit(frame[:rows], alpha=chosen * factor, **options) for factor in (1, 0.05, 8))
     assert_same(model, same, 1e-7)
     assert model.evaluate(frame[rows:]).log_loss < min(each.evaluate(frame[rows:]).log_loss for each in others)
+
+
+def test_a_separated_baseline_among_many_rare_levels(reference):
+    frame = pd.read_parquet(reference / "real/taxi/green_tripdata_2023-01.parquet").query("fare_amount > 0")
+    formula = "I(tip_amount > 0) ~ log(fare_amount) + C(PULocationID) + passenger_count"
+    model = lrpipe.fit(frame, formula=formula, family="binomial")
+    assert model.fitted.deviance == pytest.approx(82_713.14, abs=0.01)  # as statsmodels has it
+
+
+def test_the_rows_of_a_separated_baseline_change_no_error_or_interval_of_the_others():
+    frame = outcomes("tweedie", 900)
+    frame.loc[frame.g == "east", "y"] = 0.0
+    others = frame[frame.g != "east"]
+    whole, part = (lrpipe.fit(rows, formula="y ~ a + g", family="tweedie") for rows in (frame, others))
+    assert whole.std_errors["a"] == pytest.approx(part.std_errors["a"], rel=1e-6)
+    assert whole.predict_interval(others).to_numpy() == pytest.approx(part.predict_interval(others).to_numpy(), 1e-3)
+    assert whole.predict_interval(frame)["lower"].is_null().to_list() == list(frame.g == "east")
+    claim = frame[frame.g == "east"][:1]
+    assert whole.predict(claim) < 1e-4
+    assert whole.evaluate(pd.concat([frame, claim.assign(y=1.0)])).deviance < 5 * whole.evaluate(frame).deviance
+
+
+@pytest.mark.parametrize(("exact_rows", "tolerance"), [(10_000, 1e-12), (100, 5e-4)])
+def test_the_auc_of_predictions_that_a_wild_value_has_pressed_together(exact_rows, tolerance, monkeypatch):
+    monkeypatch.setattr("lrpipe.fitting.scores.EXACT_ROWS", exact_rows)
+    frame = outcomes("poisson").assign(y=lambda rows: (rows.y > 0) * 1)
+    frame.loc[:1, ["a", "y"]] = [[1e6, 0], [2e6, 1]]
+    model = lrpipe.fit(frame, formula="y ~ a", family="binomial")
+    assert model.evaluate(frame).auc == pytest.approx(
+        metrics.roc_auc_score(frame.y, model.predict(frame)), abs=tolerance
+    )

@@ -68,3 +68,16 @@ def test_a_row_that_is_fitted_exactly_gives_no_robust_error():
     fitted = lrpipe.fit(frame, formula="y ~ g", errors="robust").fitted
     assert [term for term, error in fitted.std_errors.items() if error is None] == ["Intercept"]
     assert "fitted exactly" in fitted.checks[0]
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_alpha_auto_on_wide_data_comes_close_to_that_from_the_moments(family, monkeypatch):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"g": random.integers(0, 320, 3000), "x": random.normal(size=3000)})
+    frame["y"] = random.poisson(np.exp(random.normal(0, 0.3, 320)[frame.g] + frame.x / 5))
+    options = {"formula": "y ~ x + C(g)", "alpha": "auto", "family": family, "standardize": False}
+    exact = lrpipe.fit(frame, **options).fitted
+    monkeypatch.setattr("lrpipe.data.gathering.column_limit", lambda settings, folded: 100)
+    wide = lrpipe.fit(frame, **options).fitted
+    assert wide.solver == "cg" and 0.5 < wide.alpha / exact.alpha < 2
+    assert min(wide.path.cv_cost) == pytest.approx(min(exact.path.cv_cost), rel=3e-3)

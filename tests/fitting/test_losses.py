@@ -161,3 +161,30 @@ def test_a_copy_of_long_text_gives_the_same_fit(options, small_pilot, monkeypatc
     copied = lrpipe.fit(path, formula="y ~ a + b", **options)
     assert_same(copied, reread, 1e-7)
     assert_same(copied.std_errors, reread.std_errors, 1e-6)
+
+
+@pytest.mark.parametrize("rows", [300, 8000])
+@pytest.mark.parametrize("loss", ["huber", "quantile"])
+def test_the_size_of_a_fill_value_does_not_matter(loss, rows, small_pilot):
+    frame = table(rows)
+    fits = (frame.assign(y=frame.y.where(frame.index > 0, fill)) for fill in (1e5, 9.96921e36))
+    assert_same(*(lrpipe.fit(each, formula="y ~ a + b", loss=loss) for each in fits), 1e-5)
+
+
+def test_a_quantile_reaches_a_level_that_lies_very_far_off():
+    frame = table(301).assign(y=lambda rows: rows.y + 1e12 * (rows.index < 5), g=lambda rows: rows.index < 5)
+    found = lrpipe.fit(frame, formula="y ~ g", loss="quantile").predict(frame[:1])
+    assert found == pytest.approx(frame.y[:5].median(), rel=1e-12)
+
+
+def test_without_an_intercept_a_level_takes_the_middle_too():
+    frame = pd.DataFrame({"g": list("aabb"), "y": [1, 3, 100, 200.0]})
+    assert_same(lrpipe.fit(frame, formula="y ~ g - 1", loss="quantile"), {"g[a]": 2, "g[b]": 150})
+
+
+def test_a_level_of_two_outliers_gets_no_robust_error_and_no_interval():
+    frame = table(300)
+    frame.loc[:1, ["g", "y"]] = [["rare", -500.0], ["rare", 500.0]]
+    model = lrpipe.fit(frame, target="y", loss="huber", errors="robust")
+    assert [name for name, error in model.std_errors.items() if error is None] == ["g[T.rare]"]
+    assert model.predict_interval(frame[:3])["lower"].is_null().to_list() == [True, True, False]

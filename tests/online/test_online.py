@@ -228,3 +228,11 @@ def test_a_stream_goes_on_from_a_model_with_an_offset_or_two_labels():
 def test_other_families_and_losses_are_refused_by_name(options):
     with pytest.raises(lrpipe.InputError, match=f"does not go with {next(iter(options))}"):
         lrpipe.OnlineRegressor(start=lrpipe.fit(table().eval("y = abs(y)"), target="y", **options))
+
+
+def test_a_burst_of_counts_does_not_linger():
+    counts = np.random.default_rng(0).poisson(np.where(np.arange(3000) // 20 == 10, 50, 1))
+    regressor = lrpipe.OnlineRegressor(half_life=1e9, family="poisson")
+    for count in counts:
+        regressor.learn_one({}, count)
+    assert 0.9 < regressor.predict_one({}) < 1.05 * counts.mean()

@@ -12,7 +12,8 @@ from sklearn import metrics
 import lrpipe
 from lrpipe.data.stored import StoredDataset
 from lrpipe.fitting import curves, validation
-from lrpipe.workspace import evaluation
+from lrpipe.workspace import admin, evaluation
+from lrpipe.workspace.folder import Workspace
 
 MODELS = {
     "binomial": {"family": "binomial"},
@@ -181,3 +182,46 @@ def test_a_target_outside_the_family_quarantines_its_drop():
     start("poisson", 1)
     write(rows("poisson", 1).eval("y = y - 1"), "data/1.parquet")
     assert "-1 is not 0 or more" in retrain()["drops"]["reasons"]["1.parquet"]
+
+
+def test_a_claim_in_a_level_of_zeros_is_no_fault():
+    drops = [rows("poisson", seed, 1000) for seed in range(3)]
+    drops[0].loc[:2, ["g", "y"]] = ["rare", 0]
+    drops[2].loc[:1, ["g", "y"]] = ["rare", 3]
+    write(drops[0], "data/0.csv"), write(drops[1], "data/1.csv")
+    assert run(target="y", family="tweedie", test_size=0)["model"]["separated"] == ["g[T.rare]"]
+    write(drops[2], "data/2.csv")
+    assert retrain()["drops"]["added"] == ["2.csv"]
+
+
+def test_wild_rows_that_would_decide_an_outer_quantile_are_stopped():
+    drops = [rows("gamma", seed, 1500) for seed in range(3)]
+    write(drops[0], "data/0.csv"), write(drops[1], "data/1.csv"), run(target="y", loss="quantile", quantile=0.99)
+    write(drops[2].assign(y=drops[2].y.where(drops[2].index % 25 > 0, 9999)), "data/2.csv")
+    assert "9999" in retrain()["drops"]["reasons"]["2.csv"]
+
+
+def test_rare_levels_do_not_inflate_a_quantiles_cross_validation(monkeypatch):
+    monkeypatch.setattr("lrpipe.fitting.refits.REFITTED_ROWS", 100)
+    monkeypatch.setattr("lrpipe.fitting.refits.REFITTED_ROWS_PER_TERM", 1)
+    monkeypatch.setattr("lrpipe.workspace.training.learning_curve", lambda *arguments: None)
+    frame = rows("gamma", 0, 5000)
+    frame.loc[:199, "g"] = [f"rare {i % 30}" for i in range(200)]
+    result = run(write(frame, "data/0.csv"), target="y", loss="quantile", quantile=0.9)
+    assert 1 < result["cross_validation"]["score"] / lrpipe.load("ws").fitted.score < 1.1
+
+
+def test_another_family_drops_the_options_and_scores_of_the_last_and_a_rollback_says_so():
+    write(rows("gamma", 0, 400), "data/0.csv"), run(target="y", family="tweedie", power=1.2)
+    write(rows("gamma", 1, 400), "data/1.csv"), retrain()
+    assert run(family="gamma")["model"]["family"] == "gamma"
+    assert [drop["arrival_score"] for drop in admin.status(Workspace("ws"))["drops"]] == [None, None]
+    assert "another --family, --power" in command("rollback", "ws").stderr
+
+
+def test_a_dead_offset_is_named():
+    drops = [rows("poisson", seed, 500).assign(n=lambda frame: frame.b + 0.5) for seed in range(3)]
+    write(drops[0], "data/0.csv"), write(drops[1], "data/1.csv")
+    run(formula="y ~ a + offset(log(n))", family="poisson")
+    write(drops[2].assign(n=1), "data/2.csv")
+    assert '"log(n)" has gone dead' in retrain()["drops"]["reasons"]["2.csv"]
