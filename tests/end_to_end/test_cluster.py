@@ -110,6 +110,21 @@ def test_a_cluster_on_s3_gives_the_bits_of_local_threads(store, cluster, solver)
     assert admin.verify(Workspace(workspace))["rows"] == 605_000
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"formula": "I(y > 0) ~ s(a) + poly(b, 2) + g", "family": "binomial"}, {"target": "y", "loss": "quantile"}],
+    ids=str,
+)
+def test_families_losses_and_smooths_give_the_same_bits_on_a_cluster(cluster, options):
+    for i in range(2):
+        write(table(170_000, i, noise=5).assign(month=i), f"data/{i}.parquet")
+    data, workspace, address = os.path.abspath("data"), os.path.abspath("there"), cluster.scheduler.address
+    there, here = run(data, workspace, scheduler=address, **options), run(data, **options)
+    assert same_bits(there, here) and there["backtest"] == here["backtest"]
+    backtests = (lrpipe.backtest(data, time="month", scheduler=each, **options) for each in (address, None))
+    assert next(backtests).to_dict() == next(backtests).to_dict()
+
+
 def test_a_failed_prediction_leaves_no_upload_behind(store):
     with pytest.raises(lrpipe.InputError, match="line 601"):
         bad = write(table().assign(a=[*[1] * 599, "x"]), "bad.csv")
