@@ -20,7 +20,7 @@ from lrpipe.fitting.scores import evaluate_data
 from lrpipe.linalg.block import Block
 from lrpipe.model import effects, hypotheses
 from lrpipe.model.fitted import MODEL_FORMAT, MODEL_VERSION, Fitted, decode_stored, encode_stored, format_of
-from lrpipe.model.output import note_bad_rows, refuse_overwrite, urls_of, write_predictions
+from lrpipe.model.output import listed_effects, note_bad_rows, refuse_overwrite, urls_of, write_predictions
 from lrpipe.model.predict import Predicting, Remarks
 from lrpipe.model.sql import to_sql
 from lrpipe.model.sums import Scores
@@ -107,6 +107,10 @@ class Model:
         Unless `at` gives them values, other numbers are at their means and categories at their commonest levels.
         """
         return effects.effect(self.fitted, feature, values, at or {}, level, scale)
+
+    def fixed_effects(self) -> pl.DataFrame:
+        """The absorbed effects: `effect`, `level`, `estimate` and `rows`."""
+        return listed_effects(self.fitted)
 
     def summary(self) -> str:
         """R's summary table, with every term."""
@@ -281,7 +285,7 @@ def fit(data: Any, *, out: Path | None = None, report: Path | None = None, **opt
             model._write(report, render_report(result.model, None, sample).encode())
     for remark in result.model.design.remarks:
         progress.note(remark)
-    if result.model.descent and not result.model.descent.converged:
+    if not all(each.converged for each in (result.model.descent, result.model.absorption) if each):
         progress.warn(convergence(result.model))
     return model
 

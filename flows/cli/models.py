@@ -106,10 +106,16 @@ def evaluate(model: str, data: tuple[str, ...], where: str | None, as_json: bool
 
 @click.command(epilog=example("lrpipe export ws --to sql > model.sql"))
 @model_argument
-@click.option("--to", type=click.Choice(["sql"]), required=True, expose_value=False, help="The language.")
-def export(model: str) -> None:
-    """Print a model as one SQL expression."""
-    click.echo(lrpipe.load(model).to_sql(), color=True)  # color keeps click from altering a level's text
+@click.option("--to", type=click.Choice(["sql", "effects"]), required=True, help="effects is a CSV table.")
+def export(model: str, to: str) -> None:
+    """Print a model as one SQL expression, or list its absorbed effects."""
+    from lrpipe.model.output import effects_csv
+
+    loaded = lrpipe.load(model)
+    if to == "effects":
+        click.echo(effects_csv(loaded.fitted), nl=False)
+    else:
+        click.echo(loaded.to_sql(), color=True)  # color keeps click from altering a level's text
 
 
 @click.command(epilog=example("tail -n +1 -F trips.csv | lrpipe online state.json --target tip"))

@@ -15,6 +15,7 @@ LIBRARY_BYTES = 300 * MB  # the interpreter with NumPy, numba, Polars and Arrow 
 PREFECT_BYTES = 180 * MB
 TASK_BYTES = 150 * MB  # for a task that gives no estimate of its own
 CHUNK_TASK_BYTES = 50 * MB  # for one that reads a chunk of stored rows
+ABSORBING_BYTES = 100 * MB
 LEVEL_BYTES = 400  # in a task: the label, its hash tables and its sums
 OPEN_PAGE_BYTES = 40 << 20  # the most that Parquet's decoder may have open, over all columns
 GRADIENT_COLUMNS = 800  # complete moments of this many fit the least memory that any job is given
@@ -129,11 +130,20 @@ class MemoryPlan:
         """Whether rows of this size may stay in memory between passes."""
         return size <= self._spare // 2
 
-    def require_cluster_sums(self, clusters: int, columns: int) -> None:
-        """Six tables of them are alive at once."""
-        needed = 6 * 8 * clusters * columns
-        if needed > self._spare:
+    def require_cluster_sums(self, clusters: int, size: int) -> None:
+        """`size` is that of one state. While states merge, they are there three times."""
+        if 3 * size > self._spare:
             raise InputError(
-                f"--cluster has at least {clusters:,} clusters, whose sums need about {needed // MB + 500:,} MB. "
+                f"--cluster has at least {clusters:,} clusters, whose sums need about {3 * size // MB + 500:,} MB. "
                 "Raise --memory, or pass --errors robust instead."
             )
+
+    def require_absorbed(self, level_bytes: int, cell_bytes: int, folded: bool) -> None:
+        """Cells are kept as they came, and once more in order. Sums by level are merged, and then solved for."""
+        needed = (4 if folded else 2) * cell_bytes + (8 if folded else 3) * level_bytes
+        self.require(needed + ABSORBING_BYTES, "Absorbing these effects")
+
+    @property
+    def sparse_entries(self) -> int:
+        """How many a sparse matrix and its factor may each have."""
+        return self._spare // 100

@@ -45,11 +45,11 @@ class _Copy(Reducer[list[Copied]]):
         return chained(states)
 
 
-class _ClusterLabels(Reducer[Labels]):
+class _FurtherLabels(Reducer[Labels]):
     """The moments keep the factors' labels, but not these."""
 
     def of(self, block: Block) -> Labels:
-        return block.cluster_labels
+        return block.further_labels
 
     def merge(self, states: list[Labels]) -> Labels:
         return Labels.union(states)
@@ -69,7 +69,7 @@ def _share_codes(labels: Labels, neighbours: Sequence[ZarrRows]) -> None:
 
 def copy_of(source: SourceDataset, folder: str) -> StoredDataset:
     """The copy is made in the source's first pass, and takes over the moments and the sample from it."""
-    copied, clusters = source.summarise(_Copy(folder), _ClusterLabels())
+    copied, clusters = source.summarise(_Copy(folder), _FurtherLabels())
     labels = source.moments.basis.labels
     if clusters.lists:
         labels = Labels([*labels.lists, *clusters.lists])

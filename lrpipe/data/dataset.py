@@ -62,7 +62,7 @@ class Dataset:
     def moments(self) -> Moments:
         """Of all its folds together."""
         folds = list(self.folds.values()) or [self.moments_of.of(Block.empty(self.design.layout))]
-        return merge_moments(folds, self.limit)
+        return folds[0] if len(folds) == 1 and folds[0].is_centred else merge_moments(folds, self.limit)
 
     def reduce(self, label: str, reducer: Reducer[S]) -> S:
         """One pass. `label` says to the user what it is for."""

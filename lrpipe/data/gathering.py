@@ -53,7 +53,7 @@ def gathered(
     plan_memory(engine, design, levels, limit, folded)
     drops = open_drops(Split(settings.splitting.seed, 0.0) if folded else None)
     parts = list(itertools.chain(*drops))
-    needs_moments = solver == "exact" or bool(design.smooths)
+    needs_moments = solver == "exact" or bool(design.smooths or design.absorbed)
     is_exact = needs_moments or (solver == "auto" and levels <= limit)
     if is_exact and not _repays_copy(design, parts, settings, engine):
         source = SourceDataset(design, engine, parts, limit)

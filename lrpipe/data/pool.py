@@ -14,7 +14,7 @@ from lrpipe.compute.memory import CHUNK_TASK_BYTES
 from lrpipe.data.dask_arrays import Slice, StoredBlock, block_tasks, in_blocks, slices_of
 from lrpipe.data.dataset import Folds, scaled
 from lrpipe.data.drop import StoredDrop, pack_folds, unpack_folds
-from lrpipe.data.reducers import ByFold, MomentsOf, accumulated
+from lrpipe.data.reducers import Budget, ByFold, MomentsOf, accumulated
 from lrpipe.design.design import Design
 from lrpipe.kernels.sampling import FOLDS, GROUPS, TEST, hash_text
 from lrpipe.linalg.block import Block, Layout
@@ -147,7 +147,9 @@ class Pool:
 
     def _merged_folds(self) -> Folds:
         """Only the drops that the earlier totals lack are read."""
-        reducer = MomentsOf(self.limit, self.design.splines)
+        reducer = MomentsOf(
+            self.limit, self.design.splines, budget=Budget(self.engine.plan, int(self.counts.sum()), True)
+        )
         merge = ByFold(reducer).merge
         known = len(self._earlier.keys) if self._earlier else 0
         states = []

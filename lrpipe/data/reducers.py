@@ -3,20 +3,22 @@
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import xxhash
 
 from lrpipe.arrays import Array
 from lrpipe.compute.engine import chained
-from lrpipe.compute.memory import TASK_BYTES
+from lrpipe.compute.memory import TASK_BYTES, MemoryPlan
+from lrpipe.linalg.absorbed import LevelSums
 from lrpipe.linalg.basis import Basis
 from lrpipe.linalg.block import Block, slices
 from lrpipe.linalg.moments import Moments, merge_moments, moments_of, triangle
 from lrpipe.linalg.splines import NO_SPLINES, Splines
 
 S = TypeVar("S")
+TELLING_ROWS = 100_000  # so many show how fast cells grow with the rows
 
 
 class Reducer(Protocol[S]):
@@ -41,18 +43,37 @@ def accumulated(reducer: Reducer[S], states: Iterable[S]) -> list[S]:
     return held
 
 
+class Budget(NamedTuple):
+    """Refuses absorbed effects that cannot fit the memory, as soon as some of the rows show that."""
+
+    plan: MemoryPlan
+    rows: int  # in all
+    folded: bool
+
+    def check(self, sums: LevelSums, rows: int) -> None:
+        growth = max(1.0, self.rows / rows)
+        cell_bytes = sum(each.nbytes for each in sums.cells) * (growth if rows >= TELLING_ROWS else 1)
+        self.plan.require_absorbed(sum(each.nbytes for each in sums.levels), int(cell_bytes), self.folded)
+
+
 @dataclass(frozen=True)
 class MomentsOf(Reducer[Moments]):
     limit: int  # the most columns whose products are all kept
     splines: Splines = NO_SPLINES
     rooted: bool = False  # whether to keep their QR factor too
+    budget: Budget | None = None
 
     def of(self, block: Block) -> Moments:
-        moments = moments_of(block, self.limit, splines=self.splines)
+        moments = self._checked(moments_of(block, self.limit, splines=self.splines))
         return replace(moments, root=Root(moments.basis).of(block)) if self.rooted else moments
 
     def merge(self, states: list[Moments]) -> Moments:
-        return states[0] if len(states) == 1 else merge_moments(states, self.limit)
+        return states[0] if len(states) == 1 else self._checked(merge_moments(states, self.limit))
+
+    def _checked(self, moments: Moments) -> Moments:
+        if self.budget and moments.absorbed and moments.rows:
+            self.budget.check(moments.absorbed, moments.rows)
+        return moments
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from lrpipe.compute import progress
 from lrpipe.compute.engine import Engine, chained
 from lrpipe.data.dataset import Dataset, pilot_rows
-from lrpipe.data.reducers import ByFold, RandomRows, Reducer, Together, accumulated
+from lrpipe.data.reducers import Budget, ByFold, MomentsOf, RandomRows, Reducer, Together, accumulated
 from lrpipe.design.design import Design
 from lrpipe.design.encoder import Tally
 from lrpipe.linalg.block import Block, block_rows
@@ -28,6 +29,10 @@ class SourceDataset(Dataset):
         super().__init__(design, engine, limit)
         self._parts = parts
         self.estimated_rows = sum(part.rows for part in parts)
+
+    @property
+    def moments_of(self) -> MomentsOf:
+        return replace(super().moments_of, budget=Budget(self.engine.plan, self.estimated_rows, folded=False))
 
     def summarise(self, *further: Reducer[Any]) -> tuple[Any, ...]:
         """The first pass, for the moments and a sample. It returns the states of any `further` reducers."""

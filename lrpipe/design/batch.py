@@ -29,6 +29,7 @@ _UNTIDY = rf"^\s|\s$|\.0+$|^({'|'.join(_RESPELLED)})$"
 class Levels(NamedTuple):
     codes: Array
     labels: pl.Series
+    are_whole: bool = False  # whether they are known to come from integers, and so need no tidying
 
     @classmethod
     def of(cls, values: pl.Series) -> "Levels":
@@ -43,7 +44,7 @@ class Levels(NamedTuple):
         if raw.null_count():
             raw = raw.fill_null(MISSING)
         if distinct.dtype.is_integer():
-            return cls(codes, raw)
+            return cls(codes, raw, True)
         labels = raw
         if raw.str.contains(_UNTIDY).any():
             labels = raw.str.strip_chars().str.replace(r"^(-?(?:0|[1-9]\d*))\.0+$", "${1}").replace(_RESPELLED)
@@ -67,6 +68,8 @@ class Levels(NamedTuple):
 
     def without_final_zeros(self) -> "Levels":
         """With 0.50 as 0.5."""
+        if self.are_whole:
+            return self
         return self.relabelled(self.labels.str.replace(r"^(-?[0-9]+\.[0-9]*[1-9])0+$", "${1}"))
 
     def text(self) -> pl.Series:

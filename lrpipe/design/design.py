@@ -31,6 +31,7 @@ class Variable(msgspec.Struct, frozen=True, omit_defaults=True):
     listed: bool = False  # whether the user gave `order` as all the levels that there are
     by_value: bool = False  # whether its levels are numbers, so that 0.5 and 0.50 are one
     truths: tuple[str, str] | None = None  # of a yes/no category, the labels of every word for false and for true
+    parts: tuple["Variable", ...] = ()  # of a combination such as a^b, whose `expr` only lists their columns
     whole: str = ""  # the name of the term that it is one column of, such as poly(x, 2)
 
     def spelled(self, label: str) -> str:
@@ -87,6 +88,8 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     where: Variable | None = None
     weights: Variable | None = None
     cluster: Variable | None = None
+    more_clusters: tuple[Variable, ...] = ()  # of a second and a third way
+    absorbed: tuple[Variable, ...] = ()
     split_by: Variable | None = None
     time: Variable | None = None  # a number that orders rows
     period: Variable | None = None  # in a backtest: that number, or the seconds on the model's clock
@@ -126,8 +129,13 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     @functools.cached_property
     def layout(self) -> Layout:
         scaled = tuple(factor.multiplier is not None for factor in self.factors)
-        layout = Layout.of(len(self.numeric), scaled, bool(self.weights), bool(self.cluster), bool(self.offset))
+        layout = Layout.of(len(self.numeric), scaled, bool(self.weights), len(self.clusters), bool(self.offset))
+        layout = layout._replace(absorbed=len(self.absorbed))
         return layout._replace(period=layout.width) if self.period else layout
+
+    @property
+    def clusters(self) -> list[Variable]:
+        return [self.cluster, *self.more_clusters] if self.cluster else []
 
     def with_splines(self, splines: Splines = NO_SPLINES) -> "Design":
         return msgspec.structs.replace(self, splines=splines)
@@ -148,7 +156,9 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     def inner_numbers(self) -> dict[str, Expr]:
         """By name, the numeric columns that enter only through other terms."""
         inner = {}
-        for variable in (each for each in self.inputs if each.expr.op not in ("text", "code")):
+        for variable in (
+            each for each in self.inputs if each not in self.absorbed and each.expr.op not in ("text", "code")
+        ):
             kinds = dict(variable.expr.needs())
             for name in self.sources(variable.expr):
                 if name in self.derived and type_of(self.derived[name]) == "number":
@@ -174,7 +184,7 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     @property
     def inputs(self) -> list[Variable]:
         """What a prediction is made from."""
-        return [*self.features, *filter(None, [self.offset])]
+        return [*self.features, *filter(None, [self.offset]), *self.absorbed]
 
     @property
     def feature_names(self) -> list[str]:
@@ -183,7 +193,7 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
 
     @property
     def variables(self) -> list[Variable]:
-        others = (self.where, self.weights, self.cluster, self.split_by, self.time, self.period)
+        others = (self.where, self.weights, *self.clusters, self.split_by, self.time, self.period)
         return [self.target, *self.inputs, *filter(None, others)]
 
     @functools.cached_property

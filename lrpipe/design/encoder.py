@@ -20,6 +20,7 @@ from lrpipe.errors import InputError, quoted
 from lrpipe.kernels.panels import panels_of
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.labels import Labels, factorise
+from lrpipe.linalg.linear import Linear
 
 FILTERED = "a false --where"
 NO_TARGET = "no target"
@@ -28,6 +29,8 @@ BAD = "a parse error"
 NO_WEIGHT = "no weight"
 NO_OFFSET = "no offset"
 NO_TIME = "no time"
+NO_EFFECT = "no level to absorb"
+SINGLETON = "a level of its own"
 NO_CLUSTER = "no cluster"
 SPANNED_ROWS = 4096  # of each batch
 
@@ -95,7 +98,11 @@ class Encoder:
         variables = design.variables if labelled else design.inputs
         self._inner = design.inner_numbers if labelled else {}
         expressions = [*(variable.expr for variable in variables), *self._inner.values()]
-        self._computed = evaluate(list({expr: 0 for expr in expressions if expr.column is None}), batch)
+        expressions += [part.expr for variable in variables for part in variable.parts]
+        self._computed = evaluate(
+            list({expr: 0 for expr in expressions if expr.column is None and expr.op != "^"}), batch
+        )
+        self._levels: dict[Variable, Levels] = {}
         self._missing: dict[str, Array] = {}  # by feature, where it is missing
 
         target = self._number(design.target) if labelled else np.zeros(batch.rows, np.float32)
@@ -112,8 +119,7 @@ class Encoder:
             columns.append(self._number(design.period))
             self._named.append(design.period)
         self._labelled = labelled
-        if design.cluster:
-            levels.append(self.levels(design.cluster))
+        levels += map(self.levels, (*design.absorbed, *design.clusters))
 
         codes = np.empty((batch.rows, len(levels)), np.int32)
         for j, each in enumerate(levels):
@@ -127,6 +133,13 @@ class Encoder:
         return self._computed[variable.expr].to_numpy() if column is None else self._batch.numbers[column]
 
     def levels(self, variable: Variable) -> Levels:
+        if variable not in self._levels:
+            self._levels[variable] = (
+                _combined([*map(self.levels, variable.parts)]) if variable.parts else self._own_levels(variable)
+            )
+        return self._levels[variable]
+
+    def _own_levels(self, variable: Variable) -> Levels:
         column = variable.expr.column
         if variable.expr.op == "clock":
             levels = _computed_levels(self._batch.series(str(column), "clock"))
@@ -209,8 +222,10 @@ class Encoder:
             yield NO_OFFSET, np.isnan(block.offset)
         if design.period and block.extremes[2, block.layout.period]:
             yield NO_TIME, np.isnan(block.column(block.layout.period))
-        if design.cluster and (missing := self.levels(design.cluster).missing()) is not None:
-            yield NO_CLUSTER, missing
+        for reason, variables in ((NO_EFFECT, design.absorbed * self._labelled), (NO_CLUSTER, design.clusters)):
+            for variable in variables:
+                if (missing := self.levels(variable).missing()) is not None:
+                    yield reason, missing
 
     def _target_labels(self) -> pl.Series:
         return self._batch.series(*self._design.target.expr.needs()[0]).cast(pl.String)
@@ -245,14 +260,15 @@ class Encoder:
             raise InputError(f"{place}: {value:g} {problem}. Fix it, or {remedy}.")
 
 
-def unseen_levels(block: Block, known: Labels) -> Array:
-    """(rows, factors): where a row has a label that is not `known`. A missing value is imputed, not unseen."""
+def unseen_levels(block: Block, linear: Linear) -> Array:
+    """(rows, factors + absorbed effects): where it lacks a row's level. A factor's missing value is not unseen."""
+    known = linear.basis.labels
     unseen = np.zeros((len(block), len(known.lists)), bool)
     for f, found in enumerate(block.labels.maps_to(known)):
         if (found < 0).any():
             new = (found < 0) & ~block.labels.lists[f].str.contains(MISSING, literal=True).to_numpy()
             unseen[:, f] = new[block.codes[:, f]]
-    return unseen
+    return np.hstack([unseen, linear.new_effects(block)]) if linear.effects else unseen
 
 
 def _computed_levels(values: pl.Series) -> Levels:
@@ -262,6 +278,15 @@ def _computed_levels(values: pl.Series) -> Levels:
     elif distinct.dtype.is_float():
         distinct = distinct.set((distinct == 0).fill_null(False), 0.0)  # -0.0 is no level of its own
     return Levels.tidy(codes, distinct)
+
+
+def _combined(parts: list[Levels]) -> Levels:
+    """Missing where any part is."""
+    crossed = functools.reduce(_cross, parts)
+    if all(part.missing() is None for part in parts):
+        return crossed
+    has_gap = crossed.labels.str.split(JOINER).list.contains(MISSING)
+    return crossed.relabelled(crossed.labels.set(has_gap, MISSING))
 
 
 def _cross(a: Levels, b: Levels) -> Levels:

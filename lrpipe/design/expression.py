@@ -147,6 +147,7 @@ OPERATIONS: dict[str, Callable[..., pl.Expr]] = {
     "otherwise": lambda a, b: a.fill_null(b),
     "where": lambda condition, a, b: _choice(condition != 0, a, b),
     "rank": _rank,
+    "^": lambda *parts: pl.lit(None),  # the encoder crosses the levels itself
     "log": lambda a: _defined(a.log()),
     "log2": _by_numpy(np.log2),
     "log10": _by_numpy(np.log10),

@@ -14,7 +14,7 @@ from lrpipe.errors import InputError, quoted
 
 Term = tuple[Variable, ...]  # the intercept has no variables
 
-_OPERATOR = re.compile(r"%in%|\*\*|[-+*/:^~()]")
+_OPERATOR = re.compile(r"%in%|\*\*|[-+*/:^~()|]")
 _NAME = re.compile(r"`[^`]+`|[\w.\u0300-\u036f]+")
 _WITHIN_CALL = re.compile(rf"{QUOTED}|`[^`]*`|[(){{}}]")
 
@@ -72,9 +72,24 @@ def has_dot(formula: str) -> bool:
     return "." in _tokens(formula)
 
 
+def absorbed_in(formula: str) -> list[list[str]]:
+    """The effects after a `|`, each as the variables that it combines."""
+    tokens = list(_tokens(formula))
+    if "|" not in tokens:
+        return []
+    names, joints = (tokens[tokens.index("|") + i :: 2] for i in (1, 2))
+    if len(names) != len(joints) + 1 or set(joints) - {"+", "^"} or any(map(_OPERATOR.fullmatch, names)):
+        _fail(formula, "must list the effects to absorb after one |, as in y ~ x | a + b^c. Put a test inside I()")
+    effects = [[names[0]]]
+    for joint, name in zip(joints, names[1:]):
+        effects += [[]] * (joint == "+")
+        effects[-1].append(name)
+    return effects
+
+
 def parse_formula(formula: str, variables: Variables, others: list[str]) -> Formula:
     """`.` stands for the columns in `others`, less those that the target is made of."""
-    tokens = list(_tokens(formula))
+    tokens = list(itertools.takewhile(lambda token: token != "|", _tokens(formula)))
     if tokens.count("~") != 1 or tokens[0] == "~":
         _fail(formula, 'needs a target and one ~, as in "y ~ x + z"')
     left = [token for token in tokens[: tokens.index("~")] if token not in "()"]

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from lrpipe.design import smooths
 from lrpipe.design.comparison import as_time
@@ -10,6 +10,7 @@ from lrpipe.design.contrasts import choose_contrasts
 from lrpipe.design.design import Design, FactorTerm, Variable, columns_of, product
 from lrpipe.design.expression import Expr
 from lrpipe.design.formula import Formula, Term, has_dot, parse_formula
+from lrpipe.design.grouping import absorbed_of, clusters_of
 from lrpipe.design.language import Parser, derive
 from lrpipe.design.scope import Column, Scope, Summary, as_number, constant, on_clock, type_of
 from lrpipe.design.variables import Variables, category
@@ -36,7 +37,14 @@ def named_columns(roles: Columns) -> list[str]:
         *(text.partition("=")[2] for text in roles.derive),
     ]
     special = filter(None, [roles.target, roles.weights, roles.cluster, roles.split_by, roles.time])
-    return [*special, *roles.features, *roles.categorical, *(name for text in texts for name in _names_in(text))]
+    listed = [name.strip() for text in (roles.cluster or "", *roles.absorb) for name in re.split("[,^]", text)]
+    return [
+        *special,
+        *filter(None, listed),
+        *roles.features,
+        *roles.categorical,
+        *(name for text in texts for name in _names_in(text)),
+    ]
 
 
 def takes_all_columns(roles: Columns) -> bool:
@@ -51,10 +59,16 @@ def plan_design(
     scope = Scope(columns, source, summaries)
     for definition in roles.derive:
         derive(scope, definition)
-    special = {name: _role(scope, roles, name) for name in ("weights", "cluster", "split_by")}
+    special = {name: _role(scope, roles, name) for name in ("weights", "split_by")}
     categorical = {scope.resolve(name) for name in roles.categorical}
     taken = {scope.resolve(name) for name in roles.exclude}
-    taken |= {scope.resolve(role.name) for role in special.values() if role} - categorical
+    variables = Variables(scope, categorical)
+    clusters = clusters_of(roles, scope)
+    absorbed = absorbed_of(roles, variables)
+    grouping = [part for each in (*filter(None, special.values()), *clusters) for part in each.parts or [each]]
+    taken |= {scope.resolve(each.name) for each in grouping} - categorical
+    taken |= {name for each in absorbed if not each.parts and (name := scope.find(each.name))}
+    taken |= {name for each in absorbed for part in each.parts if (name := scope.find(part.name))}
     offsets = (
         [Variable(roles.offset, as_number(Parser(scope, roles.offset, "--offset").parse()))] if roles.offset else []
     )
@@ -66,9 +80,8 @@ def plan_design(
     }
     others = [name for name in scope.columns if name not in taken and name not in left_out]
 
-    variables = Variables(scope, categorical)
     formula = _formula(roles, variables, others)
-    intercept = formula.intercept and roles.intercept
+    intercept = (formula.intercept and roles.intercept) or bool(absorbed)  # effects span a constant
     if not formula.terms and not intercept:
         raise InputError("The model has no terms. Name some features, or keep the intercept.")
     terms, smoothed = smooths.with_inputs(formula.terms, variables.smooths)
@@ -82,7 +95,7 @@ def plan_design(
         if variable in {v for s in smoothed for v in s.inputs}
     ):
         raise InputError(f"--formula smooths its target {quoted(formula.target.name)}. Take it out after the ~.")
-    _refuse_idle_and_doubtful(roles, scope, features, categorical)
+    _refuse_idle_and_doubtful(roles, scope, features, categorical, absorbed)
     # Listed features are no formula: there, a yes/no column is 0 or 1 with or without an intercept.
     booleans = [v for v in features if roles.formula and not v.categorical and type_of(v.expr) == "boolean"]
     as_categories = {variable: category(variable.name, variable.expr, scope) for variable in booleans}
@@ -91,7 +104,7 @@ def plan_design(
     if where and where.expr.is_pending:
         raise InputError("--where cannot use scale or center, which depend on the rows that it keeps. Use numbers.")
 
-    used = columns_of([formula.target, *features])
+    used = columns_of([formula.target, *features, *absorbed])
     left_out = {name: why for name, why in left_out.items() if name not in used}
     if formula.target.expr.column is None:
         sources = [name for name in columns_of([formula.target]) if name in others and name not in columns_of(features)]
@@ -117,7 +130,9 @@ def plan_design(
         code_like=tuple(v.name for v in numbers if v.expr.column and columns[v.expr.column].code_like),
         remarks=tuple(dict.fromkeys(filter(None, [*scope.remarks, *remarks]))),
         weights=special["weights"],
-        cluster=special["cluster"],
+        cluster=clusters[0] if clusters else None,
+        more_clusters=tuple(clusters[1:]),
+        absorbed=absorbed,
         split_by=special["split_by"],
         time=None if roles.time is None or roles.every else _time(scope, roles.time),
         period=_period(_time(scope, roles.time), roles.every) if roles.time and roles.every else None,
@@ -201,10 +216,12 @@ def _formula(roles: Columns, variables: Variables, others: list[str]) -> Formula
     return Formula(target, [(feature,) for feature in features], True)
 
 
-def _refuse_idle_and_doubtful(roles: Columns, scope: Scope, features: list[Variable], categorical: set[str]) -> None:
+def _refuse_idle_and_doubtful(
+    roles: Columns, scope: Scope, features: list[Variable], categorical: set[str], absorbed: Sequence[Variable]
+) -> None:
     categories = [variable for variable in features if variable.categorical]
     for name in roles.categorical:
-        if not set(columns_of(categories)) & dict(scope[name].needs()).keys():
+        if not set(columns_of([*categories, *absorbed])) & dict(scope[name].needs()).keys():
             raise InputError(f"--categorical names {quoted(name)}, which is not among the features. Add it there.")
     for variable in categories:
         named = scope.find(variable.name)  # None for C(x), which settles the doubt too

@@ -27,6 +27,7 @@ class Group:
     baseline: int = -1  # the column of a plain category's first level, where that has no term
     baselines: dict[str, str] = field(default_factory=dict)  # the first level of each category that has no term for it
     is_smooth: bool = False  # its coefficients mean nothing one by one, and are not listed
+    is_absorbed: bool = False  # an intercept beside absorbed effects, which is not listed either
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +56,10 @@ class Terms:
 
     @property
     def listed(self) -> Array:
-        """The positions of the terms that are not part of a smooth."""
-        return np.flatnonzero(np.repeat([not group.is_smooth for group in self.groups], self.sizes))
+        """The positions of the terms that are neither absorbed nor part of a smooth."""
+        return np.flatnonzero(
+            np.repeat([not (group.is_smooth or group.is_absorbed) for group in self.groups], self.sizes)
+        )
 
     @property
     def computed(self) -> Array:
@@ -66,7 +69,8 @@ class Terms:
 def choose_terms(design: Design, moments: Moments, penalised: bool, kept: Mapping[str, str] = NONE_KEPT) -> Terms:
     """Terms in formula order, then the splines; levels as `level_ranks` orders them. `kept` are earlier baselines."""
     basis = moments.basis
-    placed = {-1: [Group(INTERCEPT, [INTERCEPT], np.array([0]))]} if design.intercept else {}
+    constant = Group(INTERCEPT, [INTERCEPT], np.array([0]), is_absorbed=bool(design.absorbed))
+    placed = {-1: [constant]} if design.intercept else {}
     smoothed = design.smoothed
     marked = set()  # the columns of one term share an indicator
     for j, number in enumerate(design.numeric):

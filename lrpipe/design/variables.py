@@ -68,6 +68,10 @@ class Variables:
             self._columns[column] = self._typed(name, self.scope[column], column in self._categorical)
         return self._columns[column]
 
+    def as_written(self, variable: Variable) -> Expr:
+        """Its value before it was taken for a number, which a time is not."""
+        return variable.expr.args[0] if variable.expr.op == "epoch" else variable.expr
+
     def is_column(self, variable: Variable) -> bool:
         return variable in self._columns.values()
 

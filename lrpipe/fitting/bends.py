@@ -58,6 +58,6 @@ def missing_smooths(model: Fitted, sample: Block) -> list[str]:
         gain = _gain(sample.column(j)[present], scores[present], information[present])
         name = number.name if number.name.isidentifier() or number.name.endswith(")") else f"`{number.name}`"
         if gain > WORTHWHILE * total:
-            term = f"s({name})" if model.design.loss == "squared" else f"bs({name}, df=6)"
+            term = f"s({name})" if model.design.loss == "squared" and not model.absorption else f"bs({name}, df=6)"
             gains.setdefault(model.design.sources(number.expr)[0], (gain, term))
     return [term for _, term in sorted(gains.values(), reverse=True)[:MOST_NAMED]]

@@ -66,6 +66,8 @@ class _Quadratic:
         self._kept = np.full(own.basis.size, -1)
         self._kept[own.columns[self._factor.kept]] = self._factor.kept
         spare = np.flatnonzero((self._kept < 0) & (own.spreads > 0))
+        if estimate.stand_ins is not None:
+            spare = estimate.stand_ins
         self._spare = spare[:0] if solver.alpha else spare[(spare != own.basis.target) & (spare != 0)]
 
     @functools.cached_property
@@ -172,6 +174,7 @@ def feature_importance(
     design = problem.design
     if not problem.moments.complete:
         return {}
+    weight = estimate.absorption.weight if estimate.absorption else problem.weight
     linear = estimate.solution.linear
     sources = by_source(features_of(design, problem.basis))
     quadratic = _Quadratic(problem, estimate, solver)
@@ -182,7 +185,7 @@ def feature_importance(
     dataset = dataset.nearest() if refits and not design.is_least_squares else dataset
     exact = replace(solver.keeping(estimate.solution), options=Solving(solver="exact"), start=None, checkpoint=None)
     exact = replace(exact, start=linear) if design.is_least_squares else exact
-    own = (estimate.solution.residual_squares if estimate.deviance is None else estimate.deviance) / problem.weight
+    own = (estimate.solution.residual_squares if estimate.deviance is None else estimate.deviance) / weight
     sample = dataset.sample or (None if family.is_squared else dataset.pilot().block)
     sampled = (
         _on_sample(problem, exact, family, linear, InMemoryDataset(dataset, sample))
@@ -196,7 +199,7 @@ def feature_importance(
         if refits and (refitted := _refitted(problem, dataset, exact, columns)):
             return mean_deviance(refitted, dataset.summary() if design.is_least_squares else dataset, family) - own
         removal = quadratic.without(columns)
-        return sampled(removal) if sampled else removal.rise / problem.weight
+        return sampled(removal) if sampled else removal.rise / weight
 
     rises = {name: _in_score(family, own, rise(columns)) for name, columns in sources.items()}
     return dict(sorted(rises.items(), key=lambda item: -item[1]))

@@ -8,6 +8,7 @@ import numpy as np
 from lrpipe.arrays import Array
 from lrpipe.data.dataset import Dataset
 from lrpipe.errors import counted, listed
+from lrpipe.fitting.clusters import positive_root
 from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.sandwich import cluster_meat, robust_meat
 from lrpipe.fitting.solvers.solver import Solution
@@ -95,6 +96,9 @@ def covariance_of(
     if solution.smoothing:  # the doubt that the penalty stands for is no part of the rows' scores
         meat = meat + variance * whitener.T @ (solution.smoothing.ridge[:, None] * whitener)
     root = sandwich_root(whitener, meat) if df_residual else whitener * math.nan
+    if len(problem.design.clusters) > 1 and df_residual:
+        root, doubts = _repaired(problem, whitener @ meat @ whitener.T, root)
+        checks += doubts
     if yardstick is not None:
         errors = errors_of(problem, root)
         unknown |= (errors < VANISHED * yardstick) | (errors > ENDLESS * yardstick)
@@ -106,17 +110,26 @@ def covariance_of(
     return Covariance("clustered" if problem.design.cluster else "robust", root, df_tests, unknown, checks)
 
 
+def _repaired(problem: Problem, covariance: Array, root: Array) -> tuple[Array, list[str]]:
+    """The `root`, unless the covariance has none. Then it is repaired as it is reported, with the intercept at zero."""
+    reported = np.eye(len(problem))
+    if problem.design.intercept:
+        reported[0] -= (problem.centres + problem.reported_shifts)[problem.columns]
+    repaired, doubts = positive_root(reported @ covariance @ reported.T, len(problem.design.clusters))
+    return np.linalg.solve(reported, repaired) if doubts else root, doubts
+
+
 def inference_of(
     problem: Problem, solution: Solution, covariance: Covariance, origin: Array, **statistics: Any
 ) -> Inference:
     """`origin` lays the covariance out as the predictor."""
     assert solution.factorisation is not None
     errors = errors_of(problem, covariance.root)
+    statistics.setdefault("df_residual", round(problem.moments.rows - solution.rank))
     errors[covariance.unknown] = errors[solution.aliased] = math.nan
     return Inference(
         kind=covariance.kind,
         std_errors=[None if math.isnan(error) else error for error in errors[problem.terms.listed].tolist()],
-        df_residual=round(problem.moments.rows - solution.rank),
         df_tests=covariance.df_tests,
         root=(problem.lift(covariance.root)[origin] * (origin >= 0)[:, None]).astype("<f8").tobytes(),
         **statistics,
@@ -197,8 +210,9 @@ def _unknown_errors(problem: Problem, unknown: Array) -> str:
     names = problem.terms.names
     terms = listed((names[j] for j in np.flatnonzero(unknown)), 3)
     if problem.design.cluster:
+        clusters = listed(each.name for each in problem.design.clusters)
         return (
-            f"No standard error for {terms}: each rests on single clusters of {problem.design.cluster.name}, "
+            f"No standard error for {terms}: each rests on single clusters of {clusters}, "
             "which cannot show its noise. To test these terms, pass --errors robust in place of --cluster."
         )
     cause = "fitted exactly" if problem.design.loss == "squared" else "fitted exactly, or all far off"

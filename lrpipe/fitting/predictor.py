@@ -63,5 +63,6 @@ def make_predictor(problem: Problem, linear: Linear) -> tuple[Predictor, Array]:
         mean=np.where(origin >= 0, problem.means[origin], 0).tolist(),
         spread=np.where(origin >= 0, problem.spreads[origin], 0).tolist(),
         margins=list(margins),
+        effects=[effect.to_bytes() for effect in linear.effects],
     )
     return predictor, origin

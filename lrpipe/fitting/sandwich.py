@@ -1,20 +1,18 @@
 """The middle of the robust and the clustered covariance, by one pass over the rows."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from lrpipe.arrays import Array
-from lrpipe.compute.memory import TASK_BYTES, MemoryPlan
 from lrpipe.data.dataset import Dataset
 from lrpipe.data.reducers import MomentsOf, Reducer
-from lrpipe.errors import InputError
+from lrpipe.fitting.clusters import ClusterSums, combined
 from lrpipe.fitting.problem import Problem
-from lrpipe.kernels import gradient as kernels
 from lrpipe.linalg.block import Block, slices
-from lrpipe.linalg.labels import Labels
-from lrpipe.linalg.linear import Linear, row_arguments
+from lrpipe.linalg.linear import Linear
 from lrpipe.linalg.moments import Moments, moments_of
 
 
@@ -60,56 +58,26 @@ def robust_meat(problem: Problem, linear: Linear, whitener: Array, by_qr: bool, 
     return meat
 
 
-class _Scores(NamedTuple):
-    clusters: Labels
-    sums: Array  # (clusters, columns of the basis + 1): Σ weight × residual × row, and then the count of rows
-
-
-@dataclass(frozen=True)
-class _ClusterScores(Reducer[_Scores]):
-    linear: Linear
-    plan: MemoryPlan
-    task_bytes = TASK_BYTES
-
-    def _zeros(self, clusters: Labels) -> Array:
-        shape = (clusters.sizes[0], self.linear.basis.size + 1)
-        self.plan.require_cluster_sums(*shape)
-        return np.zeros(shape)
-
-    def of(self, block: Block) -> _Scores:
-        clusters = block.cluster_labels
-        self.linear.basis.check_missing(block)
-        block.check_codes(block.labels.sizes)
-        sums = self._zeros(clusters)
-        weighted = self.linear.residuals(block) * block.weights_or_ones()
-        kernels.add_scores(*row_arguments(self.linear.basis, block), weighted, sums)
-        if splines := self.linear.basis.splines:
-            codes = block.codes[:, block.layout.cluster]
-            sums[:, self.linear.basis.bends] = splines.sums_by_code(block, codes, len(sums), weighted)
-        used = sums[:, -1] > 0
-        if 2 * used.sum() < len(used):  # as after a filter; with most in use, shared labels merge faster
-            return _Scores(Labels([clusters.lists[0].filter(used)]), sums[used])
-        return _Scores(clusters, sums)
-
-    def merge(self, states: list[_Scores]) -> _Scores:
-        union = Labels.union([state.clusters for state in states])
-        total = self._zeros(union)
-        for clusters, sums in states:
-            total[clusters.maps_to(union)[0]] += sums
-        return _Scores(union, total)
+def _scores_by_code(linear: Linear, block: Block, codes: Array, count: int) -> Array:
+    return linear.basis.sums_by_code(block, codes, count, linear.residuals(block) * block.weights_or_ones())[:, :-1]
 
 
 class Clustered(NamedTuple):
     meat: Array  # (rank, rank), in whitened terms
     clusters: int
-    spans: Array  # (columns of the basis,): in how many clusters each has a score
+    spans: Array  # (columns of the basis,): in how many clusters each has a score, at the least
 
 
 def cluster_meat(problem: Problem, linear: Linear, whitener: Array, dataset: Dataset) -> Clustered:
-    table = dataset.reduce("Clustered errors", _ClusterScores(linear, dataset.engine.plan)).sums
-    sums = table[:, :-1]
-    clusters = int(np.count_nonzero(table[:, -1]))
-    if clusters < 2:
-        raise InputError("--cluster needs at least two clusters, and its column has one value. Choose another.")
-    scores = sums @ problem.lift(whitener)
-    return Clustered(scores.T @ scores, clusters, np.count_nonzero(sums, axis=0))
+    ways = dataset.reduce(
+        "Clustered errors", ClusterSums(functools.partial(_scores_by_code, linear), dataset.engine.plan)
+    )
+    lifted = problem.lift(whitener)
+
+    def meat_of(sums: Array) -> Array:
+        scores = sums @ lifted
+        meat: Array = scores.T @ scores
+        return meat
+
+    spans = np.min([np.count_nonzero(each.sums, axis=0) for each in ways.values()], axis=0)
+    return Clustered(*combined(ways, problem.design.clusters, meat_of), spans)

@@ -102,7 +102,7 @@ class ErrorsOf(Reducer[Errors]):
             null_deviance = float(weights @ family.deviance(target, constant))
         sums = replace(
             _plain_sums(target, family.mean(predictor), weights),
-            unseen_rows=int(unseen_levels(block, self.linear.basis.labels).any(axis=1).sum()),
+            unseen_rows=int(unseen_levels(block, self.linear).any(axis=1).sum()),
             deviance=float(weights @ family.deviance(target, predictor)),
             null_deviance=null_deviance,
             entropy=family.entropy(target, weights) if isinstance(family, Binomial) else 0.0,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from lrpipe.data.dataset import Dataset
+from lrpipe.fitting.absorbed.within import solve_within
 from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solvers.exact import solve_exact
 from lrpipe.fitting.solvers.full_batch import descend
@@ -13,6 +14,8 @@ from lrpipe.fitting.solvers.stochastic import descend_stochastic
 
 
 def _solve_directly(problem: Problem, dataset: Dataset, solver: Solver) -> Solution:
+    if problem.design.absorbed:
+        return solve_within(problem, dataset).solution
     if problem.basis.splines:
         return solve_smooth(problem, solver)
     return solve_penalised(problem, solver) if solver.alpha else solve_exact(problem, dataset)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import shlex
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,9 +12,11 @@ from msgspec.structs import replace
 
 from lrpipe.compute.memory import memory_for_moments
 from lrpipe.data.dataset import Dataset
+from lrpipe.design.encoder import SINGLETON
 from lrpipe.design.family import Huber
 from lrpipe.design.terms import NONE_KEPT
 from lrpipe.errors import InputError
+from lrpipe.fitting.absorbed.fit import fit_absorbed
 from lrpipe.fitting.alpha import penalty_path
 from lrpipe.fitting.baselines import baselines_of, commonest_levels, review_baselines
 from lrpipe.fitting.diagnostics import importance_and_leak, review
@@ -37,15 +41,46 @@ class Training(NamedTuple):
     expansion: Expansion | None  # of its deviance, which spares cross-validation a pass
 
 
+def _needing_moments(problem: Problem, settings: Settings) -> str | None:
+    return "absorbing effects" if problem.design.absorbed else needing_complete_moments(settings)
+
+
+def _to_absorb(problem: Problem, settings: Settings) -> str:
+    """The advice to absorb the widest plain category, where that would do."""
+    design = problem.design
+    plain = [(size, each) for size, each in zip(problem.basis.labels.sizes, design.factors) if len(each.variables) == 1]
+    if not plain or not design.is_least_squares or design.smooths or settings.penalty.applies:
+        return ""
+    size, factor = max(plain, key=lambda pair: pair[0])
+    name = factor.variables[0].expr.column or factor.name
+    how = (
+        f"move it behind a | in the formula, as in y ~ x | {name}"
+        if settings.columns.formula
+        else f"pass --absorb {shlex.quote(name)}"
+    )
+    return f"{factor.name} has {size:,} levels: {how}."
+
+
+def _on_width(problem: Problem, settings: Settings) -> list[str]:
+    is_unasked = not problem.moments.complete and settings.solving.solver == "auto"
+    advice = _to_absorb(problem, settings) if is_unasked else ""
+    return (
+        [f"There are too many terms for standard errors. To get them, absorb a category (--absorb). {advice}"]
+        if advice
+        else []
+    )
+
+
 def resolve(
     problem: Problem, dataset: Dataset, settings: Settings, with_path: bool = True
 ) -> tuple[Solver, PenaltyPath | None]:
     """The solver, with a choice made for each "auto", and the path of a penalised fit from the moments."""
     solving = settings.solving
     penalty = settings.penalty
-    if not problem.moments.complete and (option := needing_complete_moments(settings)):
+    if not problem.moments.complete and (option := _needing_moments(problem, settings)):
         memory = memory_for_moments(problem.basis.size, folded=len(dataset.folds) > 1)
-        raise InputError(f"With {len(problem):,} terms, {option} needs --memory {memory}. Without it, cg fits them.")
+        remedy = _to_absorb(problem, settings) or "Without it, cg fits them."
+        raise InputError(f"With {len(problem):,} terms, {option} needs --memory {memory}. {remedy}")
     if solving.solver == "auto":
         solving = replace(solving, solver="exact" if problem.moments.complete else "cg")
     solver = Solver(solving, penalty, settings.splitting.seed, wants_errors=not settings.retraining.half_life)
@@ -76,7 +111,9 @@ def train(
         solver = dataclasses.replace(solver, start=earlier or solver.start, checkpoint=checkpoint)
     elif not design.is_least_squares:
         solver = dataclasses.replace(solver, start=solver.start or earlier)
-    if design.is_least_squares:
+    if design.absorbed:
+        estimate = fit_absorbed(problem, dataset, solver)
+    elif design.is_least_squares:
         estimate = _least_squares(problem, dataset, solver, settings)
     elif design.loss == "squared":
         estimate = fit_family(problem, dataset, solver)
@@ -98,9 +135,12 @@ def train(
         *([] if bare else review(problem, dataset.sample, settings)),
         *on_baselines,
     ]
+    checks += _on_width(problem, settings)
+    singletons = estimate.absorption.singletons if estimate.absorption else 0
+    weight = estimate.absorption.weight if estimate.absorption else problem.weight
     listed = problem.terms.listed
     family = design.family if estimate.scale is None else Huber(estimate.scale)
-    by_column = {} if bare else feature_importance(problem, dataset, solver, estimate, family)
+    by_column = {} if bare else feature_importance(estimate.within or problem, dataset, solver, estimate, family)
     freedom = _smooth_freedom(problem, solution)
     streamed = solution.descent.epochs if solution.descent and solver.options.stochastic else 0
     # A retrain has its moments from earlier runs, and reads only a sample besides its passes.
@@ -108,13 +148,14 @@ def train(
     model = Fitted(
         coefficients={names[j]: value for j, value in zip(listed.tolist(), coefficients[listed].tolist())},
         aliased=[names[j] for j in np.intersect1d(solution.aliased, listed).astype(int)],
-        rows=problem.moments.rows,
-        weight=problem.weight,
-        dropped=dict(+dataset.tally.dropped),
+        rows=problem.moments.rows - singletons,
+        weight=weight,
+        dropped=dict(dataset.tally.dropped + Counter({SINGLETON: singletons})),
+        absorption=estimate.absorption,
         missing=dict(dataset.tally.missing),
         solver=solver.name,
         alpha=solver.alpha,
-        rmse=math.sqrt(solution.residual_squares / problem.weight),
+        rmse=math.sqrt(solution.residual_squares / weight),
         condition=solution.factorisation.condition if solution.factorisation else None,
         passes=(0 if has_moments else 1) + dataset.passes + streamed,
         baselines=baselines_of(problem),

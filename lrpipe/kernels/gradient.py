@@ -72,21 +72,6 @@ def gradient(
     return squares
 
 
-@exact_kernel(20_000)
-def add_scores(values: Array, codes: Array, basis: Expansion, weighted_residuals: Array, out: Array) -> None:
-    """Add each row, times its weighted residual, to `out` (clusters, size + 1), whose last column counts rows."""
-    for i in range(len(values)):
-        residual = weighted_residuals[i]
-        sums = out[codes[i, basis.cluster]]
-        sums[0] += residual
-        sums[-1] += 1.0
-        for j in range(len(basis.shift)):
-            column, entry, _ = _number_term(basis, j, values[i, j])
-            sums[np.uint64(column)] += residual * entry
-        for f, multiplier in enumerate(basis.multipliers):
-            sums[basis.starts[f] + codes[i, f]] += residual * _level_entry(values, i, multiplier)
-
-
 @helper
 def two_sum(a: Any, b: Any) -> tuple[Any, Any]:
     """a + b and its rounding error (Knuth)."""

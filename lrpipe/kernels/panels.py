@@ -33,7 +33,6 @@ class Expansion(NamedTuple):
     multipliers: Array  # (factors,): which of the values multiplies each one's levels, or -1
     starts: Array  # (factors + 1,): the first column of each, and then the size
     target: int  # its place among the numbers
-    cluster: int  # its place among the codes
 
 
 def panels_of(arrays: Sequence[Array]) -> Panels:

@@ -107,6 +107,27 @@ def add_rows(columns: Columns, codes: Array, basis: Expansion, factors: Array, o
 
 
 @exact_kernel(20_000)
+def add_rows_by_code(
+    columns: Columns, codes: Array, basis: Expansion, groups: Array, factors: Array, out: Array
+) -> None:
+    """The same into the row of `out` (groups, size + 1) that each one's group names. The last column counts rows."""
+    tile = np.empty((1 + len(basis.shift) + len(basis.imputed), TILE_ROWS))
+    entries = np.empty(TILE_ROWS)
+    for start in range(0, columns.rows, TILE_ROWS):
+        own = factors[start : start + TILE_ROWS]
+        _load(columns, basis, start, len(own), tile)
+        for i in range(len(own)):
+            group = np.uint32(groups[start + i])
+            out[group, out.shape[1] - 1] += 1.0
+            for j in range(len(tile)):
+                out[group, j] += own[i] * tile[j, i]
+        for f in range(len(basis.multipliers)):
+            _read_multipliers(columns, basis.multipliers[f], start, len(own), entries)
+            for i in range(len(own)):
+                out[groups[start + i], basis.starts[f] + codes[start + i, f]] += own[i] * entries[i]
+
+
+@exact_kernel(20_000)
 def squared_norms(columns: Columns, codes: Array, basis: Expansion, metric: Array, out: Array) -> None:
     """Add to `out` (rows,) the squares of each row's entries, each times its one of `metric` (size,)."""
     tile = np.empty((basis.starts[0], TILE_ROWS))

@@ -87,6 +87,15 @@ class Basis:
             [np.arange(self.numbers.stop), other.indicators[self.imputed], np.array(bends, int), *levels]
         )
 
+    def move_shift(self, shift: Array, vectors: Array) -> None:
+        """Change `vectors`, which has a row for each of its columns, to another shift in place."""
+        # A number under the new shift is the old one plus `step` where it is observed.
+        step = self.shift - shift
+        if step.any():
+            change = np.multiply(step[:, None], vectors[0], out=np.empty_like(vectors[self.numbers]))
+            change[self.imputed] = step[self.imputed, None] * (vectors[0] - vectors[self.indicators[self.imputed]])
+            vectors[self.numbers] += change
+
     def admit(self, block: Block, predicting: bool = False) -> Block:
         """The rows with codes that point into this basis, checked so that a kernel may index by them.
 
@@ -108,13 +117,24 @@ class Basis:
 
     def expansion(self, layout: Layout) -> Expansion:
         """For rows in `layout`, which may lack the weight that this basis was made with."""
-        roles = layout.target, layout.cluster
-        return Expansion(self.shift, self.imputed, self.indicators, layout.multiplier_array, self.starts, *roles)
+        return Expansion(self.shift, self.imputed, self.indicators, layout.multiplier_array, self.starts, layout.target)
 
     def sum_of_rows(self, block: Block, factors: Array) -> Array:
         """(size,): Σ factor × row."""
         sums = np.zeros(self.size)
         tiles.add_rows(block.columns, self.admit(block).codes, self.expansion(block.layout), factors, sums)
+        return sums
+
+    def sums_by_code(self, block: Block, codes: Array, count: int, factors: Array) -> Array:
+        """(count, size + 1): that sum over the rows that have each code, and then how many they are."""
+        sums = np.zeros((count, self.size + 1))
+        if len(block):
+            self.check_missing(block)
+            tiles.add_rows_by_code(
+                block.columns, self.admit(block).codes, self.expansion(block.layout), codes, factors, sums
+            )
+        if self.splines:
+            sums[:, self.bends] = self.splines.sums_by_code(block, codes, count, factors)
         return sums
 
     def squared_norms(self, block: Block, metric: Array) -> Array:

@@ -36,19 +36,20 @@ class Layout(NamedTuple):
     """Where each role stands among a block's columns. Nothing else may assume a position.
 
     The values hold the features, the target, and then the weight, the factors' multipliers, the
-    offset and the period if there are any. The codes hold the factors, then the cluster if there is one.
+    offset and the period if there are any. The codes hold the factors, the absorbed effects and the clusters.
     """
 
     features: int  # how many numeric terms there are
     multipliers: tuple[int, ...] = ()  # per factor, the column that multiplies its levels, or -1
     weight: int = -1  # the column of weights, or -1
-    clustered: bool = False
+    clustered: int = 0  # in how many ways
     offset: int = -1  # the column that is added to every prediction, or -1
     period: int = -1  # the column that a backtest cuts into periods, or -1
+    absorbed: int = 0  # how many effects
 
     @classmethod
     def of(
-        cls, features: int, multiplied: Sequence[bool], weighted: bool, clustered: bool, offset: bool = False
+        cls, features: int, multiplied: Sequence[bool], weighted: bool, clustered: int, offset: bool = False
     ) -> "Layout":
         """`multiplied` says for each factor whether a number multiplies it."""
         further = itertools.count(features + 1)
@@ -71,8 +72,13 @@ class Layout(NamedTuple):
 
     @property
     def cluster(self) -> int:
-        """Its column among the codes."""
-        return self.factors
+        """The first such column among the codes."""
+        return self.factors + self.absorbed
+
+    @property
+    def effects(self) -> range:
+        """The columns of the absorbed ones."""
+        return range(self.factors, self.cluster)
 
     @property
     def weighted(self) -> bool:
@@ -84,7 +90,7 @@ class Layout(NamedTuple):
 
     @property
     def code_width(self) -> int:
-        return self.factors + self.clustered
+        return self.cluster + self.clustered
 
     def row_bytes(self, itemsize: int) -> int:
         return itemsize * self.width + 4 * self.code_width
@@ -156,9 +162,9 @@ class Block:
         return replace(self, layout=layout, panels=(*kept, weights[:, None]), discount=1.0)
 
     @property
-    def cluster_labels(self) -> Labels:
-        """The labels of the codes that follow the factors': one list, or none without clusters."""
-        return Labels(self.labels.lists[self.layout.cluster :])
+    def further_labels(self) -> Labels:
+        """Those of the codes that follow the factors'."""
+        return Labels(self.labels.lists[self.layout.factors :])
 
     @functools.cached_property
     def extremes(self) -> Array:
@@ -228,7 +234,7 @@ class Block:
             return self
         codes = labels.recode(self.codes, self.labels)
         if len(labels.lists) < len(self.labels.lists):
-            labels = Labels([*labels.lists, *self.labels.lists[len(labels.lists) :]])
+            labels = self.labels.beginning_with(labels)
         return replace(self, codes=codes, labels=labels)
 
     def compacted(self) -> "Block":

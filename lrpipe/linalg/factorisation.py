@@ -51,17 +51,18 @@ def _norm(matrix: Array) -> float:
     return float(np.sqrt(np.linalg.norm(vector)))
 
 
-def cholesky(gram: Array) -> Factorisation:
-    norms = np.sqrt(np.maximum(gram.diagonal(), 0))
+def cholesky(gram: Array, norms: Array | None = None, aliased: float = ALIASED) -> Factorisation:
+    """`norms` are what the share `aliased` is one of, if the columns have already lost some of theirs."""
+    norms = np.sqrt(np.maximum(gram.diagonal(), 0)) if norms is None else norms
     kept = np.flatnonzero(norms > 0)
     scaled = gram[np.ix_(kept, kept)] / np.multiply.outer(norms[kept], norms[kept])
     upper, failed = linalg.lapack.dpotrf(scaled)
-    if not failed and (upper.diagonal() > ALIASED).all():
+    if not failed and (upper.diagonal() > aliased).all():
         return Factorisation(kept, upper, norms)
     upper = np.zeros_like(scaled)
     for j in range(len(kept)):
         row = scaled[j, j:] - upper[:j, j] @ upper[:j, j:]
-        if row[0] > ALIASED**2:
+        if row[0] > aliased**2:
             upper[j, j:] = row / np.sqrt(row[0])
     good = np.flatnonzero(upper.diagonal())
     return Factorisation(kept[good], upper[np.ix_(good, good)], norms)

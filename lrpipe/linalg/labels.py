@@ -11,6 +11,7 @@ import polars as pl
 from lrpipe import limits
 from lrpipe.arrays import Array
 from lrpipe.errors import InputError
+from lrpipe.kernels.keys import fill_keys
 from lrpipe.kernels.sampling import hash_text
 
 
@@ -32,6 +33,7 @@ class Labels:
                 "It is probably an identifier: leave it out."
             )
         self._maps: weakref.WeakKeyDictionary[Labels, list[Array]] = weakref.WeakKeyDictionary()
+        self._keys: dict[int, Array] = {}
 
     @classmethod
     def from_lists(cls, lists: Sequence[Sequence[str]]) -> "Labels":
@@ -44,6 +46,16 @@ class Labels:
     def hashes(self) -> list[Array]:
         """Of each label's text. Unlike those of Polars, they are the same in every release."""
         return [np.fromiter(map(hash_text, labels), np.uint64, len(labels)) for labels in self.lists]
+
+    def keys(self, column: int) -> Array:
+        """(labels,): a 64-bit key for each, which is the same in every list and release."""
+        if column not in self._keys:
+            text = self.lists[column].rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
+            _, offsets, content = text.buffers()
+            keys = np.empty(len(text), np.uint64)
+            fill_keys(np.frombuffer(offsets, np.int64)[text.offset :], np.frombuffer(content or b"", np.uint8), keys)
+            self._keys[column] = keys
+        return self._keys[column]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Labels, (self.lists,)
@@ -58,6 +70,12 @@ class Labels:
         for i, each in enumerate(distinct):
             each._maps[union] = [maps[i] for maps, _ in columns]
         return union
+
+    def beginning_with(self, first: "Labels") -> "Labels":
+        """With those lists in place of its leading ones."""
+        labels = Labels([*first.lists, *self.lists[len(first.lists) :]])
+        labels._keys = {column: keys for column, keys in list(self._keys.items()) if column >= len(first.lists)}
+        return labels
 
     def recode(self, codes: Array, old: "Labels") -> Array:
         """Codes that point into `old`, made to point into these labels. Further columns stay as they are."""

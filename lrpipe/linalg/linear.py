@@ -11,6 +11,7 @@ import polars as pl
 from lrpipe.arrays import Array
 from lrpipe.kernels import tiles
 from lrpipe.kernels.panels import Expansion
+from lrpipe.linalg.absorbed import Effect, added_squares
 from lrpipe.linalg.basis import Basis
 from lrpipe.linalg.block import Block
 from lrpipe.linalg.labels import Labels
@@ -31,6 +32,7 @@ class Linear:
     theta: Array  # (basis.size,)
     unseen: Array  # (factors,): the effect of a level that the basis lacks
     fallback: Callable[[int, pl.Series], Array] | None = None  # better such effects, from a factor and its labels
+    effects: tuple[Effect, ...] = ()  # the absorbed ones
 
     @classmethod
     def fitted(cls, moments: Moments, theta: Array) -> "Linear":
@@ -56,7 +58,7 @@ class Linear:
         for f, each in enumerate(new):
             theta += [self.theta[basis.levels(f)], self.fallback(f, each)]
         known = Labels([pl.concat(pair) for pair in zip(basis.labels.lists, new)])
-        return Linear(replace(basis, labels=known), np.concatenate(theta), self.unseen)
+        return Linear(replace(basis, labels=known), np.concatenate(theta), self.unseen, effects=self.effects)
 
     def predict(self, block: Block) -> Array:
         out = np.empty(len(block))
@@ -65,9 +67,16 @@ class Linear:
         tiles.predict(block.columns, codes, linear.basis.expansion(block.layout), linear.theta, linear.unseen, out)
         if self.basis.splines:
             self.basis.splines.add_effects(block, self.theta[self.basis.bends], out)
+        for effect, column in zip(self.effects, block.layout.effects):
+            out += effect.at(effect.places(block, column))
         if block.layout.offset >= 0:
             out += block.offset
         return out
+
+    def new_effects(self, block: Block) -> Array:
+        """(rows, absorbed effects): true where a row's level has no value."""
+        places = [effect.places(block, column) for effect, column in zip(self.effects, block.layout.effects)]
+        return np.array(places, np.int32).reshape(len(places), len(block)).T < 0
 
     def residuals(self, block: Block) -> Array:
         """Prediction less target."""
@@ -99,6 +108,9 @@ class Linear:
     def squared_error(self, moments: Moments) -> float:
         """Σ weight × residual² over the rows of complete moments."""
         theta = self.on(moments.basis)
+        if self.effects:
+            assert moments.absorbed is not None
+            return max(0.0, float(theta @ moments.gram @ theta) + added_squares(self.effects, moments.absorbed, theta))
         if moments.root is not None:
             return float(np.sum((moments.root @ theta) ** 2))
         return max(0.0, float(theta @ moments.gram @ theta))

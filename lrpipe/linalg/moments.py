@@ -11,6 +11,7 @@ import numpy as np
 from lrpipe.arrays import Array, as_json, from_json
 from lrpipe.kernels import strips, tiles
 from lrpipe.kernels.panels import joined
+from lrpipe.linalg.absorbed import LevelSums
 from lrpipe.linalg.basis import Basis
 from lrpipe.linalg.block import Block, Layout, UnexpectedRows
 from lrpipe.linalg.labels import Labels
@@ -38,10 +39,18 @@ class Moments:
     high: Array  # (numbers,): and maximum
     log_weights: float = 0.0
     root: Array | None = None  # (any, len(gram))
+    absorbed: LevelSums | None = None  # if the rows have such effects, and the moments are complete
 
     @property
     def complete(self) -> bool:
         return len(self.gram) == self.basis.size
+
+    @property
+    def is_centred(self) -> bool:
+        """Whether merging could only copy its sums by level: the shifts are the means, to rounding."""
+        numbers = self.basis.numbers
+        sizes = np.sqrt(self.gram.diagonal()[numbers] * self.weight)
+        return self.absorbed is not None and bool((np.abs(self.gram[0, numbers]) <= 1e-13 * sizes).all())
 
     @property
     def wide(self) -> bool:
@@ -84,7 +93,11 @@ class Moments:
         labels = Labels([each.filter(used[basis.levels(f)]) for f, each in enumerate(basis.labels.lists)])
         gram = self.gram[np.ix_(used, used)] if self.complete else self.gram
         tally = self.tally[used[basis.dense :]]
-        return replace(self, basis=replace(basis, labels=labels), gram=gram, tally=tally, root=None)
+        fewer = replace(basis, labels=labels)
+        return replace(self, basis=fewer, gram=gram, tally=tally, root=None, absorbed=self._absorbed_on(fewer))
+
+    def _absorbed_on(self, basis: Basis) -> LevelSums | None:
+        return self.absorbed and self.absorbed.moved(self.basis, basis)
 
     def target_squares(self, about: float) -> float:
         """Σ weight × (target - about)²."""
@@ -94,35 +107,31 @@ class Moments:
 
     def outline(self) -> "Moments":
         """All that `moments_like` needs, without the products, so that it is cheap to send to a worker."""
-        return replace(self, gram=np.empty((len(self.gram), 0)), tally=np.empty((0, 3)), root=None)
+        return replace(self, gram=np.empty((len(self.gram), 0)), tally=np.empty((0, 3)), root=None, absorbed=None)
 
     def scaled(self, discount: float) -> "Moments":
         """The moments with every weight multiplied by `discount`."""
         if discount == 1:
             return self
         root = None if self.root is None else self.root * math.sqrt(discount)
-        return replace(self, gram=self.gram * discount, tally=self.tally * [1, discount, discount], root=root)
+        return replace(
+            self,
+            gram=self.gram * discount,
+            tally=self.tally * [1, discount, discount],
+            root=root,
+            absorbed=self.absorbed and self.absorbed.scaled(discount),
+        )
 
     def on(self, basis: Basis, complete: bool = True) -> "Moments":
         """The same moments in a basis that has all of these columns, and perhaps more."""
         gram, tally = _zeros(basis, complete and self.complete)
         self._add_to(basis, gram, tally)
-        return replace(self, basis=basis, gram=gram, tally=tally, root=None)
-
-    def _move_shift(self, shift: Array, vectors: Array) -> None:
-        """Change `vectors`, which has a row for each column of the basis, to another shift in place."""
-        own = self.basis
-        # A number under the new shift is the old one plus `step` where it is observed.
-        step = own.shift - shift
-        if step.any():
-            change = np.multiply(step[:, None], vectors[0], out=np.empty_like(vectors[own.numbers]))
-            change[own.imputed] = step[own.imputed, None] * (vectors[0] - vectors[own.indicators[own.imputed]])
-            vectors[own.numbers] += change
+        return replace(self, basis=basis, gram=gram, tally=tally, root=None, absorbed=self._absorbed_on(basis))
 
     def _root_on(self, basis: Basis) -> Array:
         assert self.root is not None
         moved = self.root.copy()
-        self._move_shift(basis.shift, moved.T)
+        self.basis.move_shift(basis.shift, moved.T)
         root = np.zeros((len(moved), basis.size))
         root[:, self.basis.columns_in(basis)] = moved
         return root
@@ -134,8 +143,8 @@ class Moments:
         tally[columns[self.basis.dense :] - basis.dense] += self.tally
         side = self.basis.size if len(gram) == basis.size else self.basis.dense
         moved = self.gram[:side, :side].copy()
-        self._move_shift(basis.shift, moved)
-        self._move_shift(basis.shift, moved.T)
+        self.basis.move_shift(basis.shift, moved)
+        self.basis.move_shift(basis.shift, moved.T)
         if np.array_equal(columns[:side], np.arange(side)):
             gram[:side, :side] += moved
         else:
@@ -149,7 +158,8 @@ class Moments:
         header = (self.rows, self.log_weights, self.basis.imputed.tolist(), self.basis.labels.to_lists())
         pieces = (self.basis.shift, self.low, self.high, self.tally, self.gram[:dense], cells, pairs.flat[cells])
         numbers = np.concatenate([piece.ravel() for piece in pieces])
-        return {f"{prefix}header": as_json((*header, len(self.gram))), f"{prefix}numbers": numbers}
+        absorbed = self.absorbed.to_arrays(f"{prefix}absorbed.") if self.absorbed else {}
+        return {f"{prefix}header": as_json((*header, len(self.gram))), f"{prefix}numbers": numbers} | absorbed
 
     @staticmethod
     def from_arrays(layout: Layout, arrays: dict[str, Array], prefix: str, splines: Splines = NO_SPLINES) -> "Moments":
@@ -164,7 +174,9 @@ class Moments:
         i, j = np.divmod(cells.astype(np.int64), max(side - dense, 1))
         gram[dense + i, dense + j] = gram[dense + j, dense + i] = products
         basis = Basis(layout, shift, np.array(imputed, dtype=np.int64), Labels.from_lists(lists), splines)
-        return Moments(basis, rows, gram, tally.reshape(-1, 3), low, high, log_weights)
+        has_sums = f"{prefix}absorbed.weights" in arrays
+        absorbed = LevelSums.from_arrays(layout.absorbed, arrays, f"{prefix}absorbed.") if has_sums else None
+        return Moments(basis, rows, gram, tally.reshape(-1, 3), low, high, log_weights, absorbed=absorbed)
 
 
 def _zeros(basis: Basis, complete: bool) -> tuple[Array, Array]:
@@ -196,7 +208,10 @@ def merge_moments(many: Sequence[Moments], limit: int) -> Moments:
         each._add_to(basis, gram, tally)
     rooted = len(gram) == basis.size and all(m.root is not None for m in many)
     root = triangle([m._root_on(basis) for m in many]) if rooted else None
-    return Moments(basis, sum(m.rows for m in many), gram, tally, low, high, sum(m.log_weights for m in many), root)
+    sums = [own for m in many if len(gram) == basis.size and (own := m._absorbed_on(basis))]
+    absorbed = LevelSums.sum(sums) if len(sums) == len(many) else None
+    log_weights = sum(m.log_weights for m in many)
+    return Moments(basis, sum(m.rows for m in many), gram, tally, low, high, log_weights, root, absorbed)
 
 
 def moments_of(block: Block, limit: int, weights: Array | None = None, splines: Splines = NO_SPLINES) -> Moments:
@@ -218,9 +233,11 @@ def _moments_of_all_labels(block: Block, limit: int, weights: Array | None, spli
     weights = block.weights if weights is None else weights
     log_weights = float(np.log(block.column(layout.weight), dtype=np.float64).sum()) if layout.weighted else 0.0
     low, high, missing = block.extremes[:, : layout.numeric]
-    labels = Labels(block.labels.lists[: layout.factors]) if layout.clustered else block.labels
+    labels = Labels(block.labels.lists[: layout.factors]) if layout.code_width > layout.factors else block.labels
     basis = Basis(layout, _centres(block, low, high), np.flatnonzero(missing), labels, splines)
-    return Moments(basis, len(block), *_products(block, basis, weights, basis.size <= limit), low, high, log_weights)
+    absorbed = LevelSums.of(block, basis, weights) if layout.absorbed and basis.size <= limit else None
+    gram, tally = _products(block, basis, weights, basis.size <= limit)
+    return Moments(basis, len(block), gram, tally, low, high, log_weights, absorbed=absorbed)
 
 
 def moments_like(other: Moments, block: Block, weights: Array) -> Moments:

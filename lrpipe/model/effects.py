@@ -26,7 +26,7 @@ class _Grid:
 
     def __init__(self, model: Fitted) -> None:
         self._model = model
-        design = self._design = model.design.for_prediction()
+        design = self._design = replace(model.design.for_prediction(), absorbed=())
         self._variables = {variable.name: variable for variable in design.inputs}
         self._numbers = {number.expr: j for j, number in enumerate(design.numeric)}
         self._sources = [name for variable in design.inputs for name in design.sources(variable.expr)]

@@ -1,5 +1,6 @@
 """The fitted model: plain data, stored as JSON."""
 
+import contextlib
 import functools
 import math
 from dataclasses import replace
@@ -7,12 +8,14 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
+import polars as pl
 
 from lrpipe.arrays import Array
 from lrpipe.design.design import Design
 from lrpipe.design.family import Family, Huber
 from lrpipe.design.retransformation import Retransformation, Smearing, inverse_of
 from lrpipe.errors import InputError
+from lrpipe.linalg.absorbed import Effect
 from lrpipe.linalg.basis import Basis
 from lrpipe.linalg.labels import Labels
 from lrpipe.linalg.linear import Linear
@@ -38,6 +41,7 @@ class Predictor(msgspec.Struct, frozen=True):
     mean: list[float]  # of every column of the basis
     spread: list[float]  # likewise, the standard deviation
     margins: list[Margins] = []  # by factor. Without them, as in format version 1, every new label gets `unseen`
+    effects: list[bytes] = []  # the absorbed ones, as `Effect` writes them
 
     @property
     def centres(self) -> Array:
@@ -62,6 +66,14 @@ class Inference(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def freedom(self) -> float:
         return math.inf if self.normal else self.df_tests
+
+
+class Absorption(msgspec.Struct, frozen=True):
+    levels: dict[str, int]  # by absorbed effect, less those of singletons
+    singletons: int  # rows
+    weight: float  # of the other rows
+    within_r2: float | None
+    converged: bool
 
 
 class Descent(msgspec.Struct, frozen=True):
@@ -117,6 +129,7 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     baselines: dict[str, str] = {}  # by category, the level that its terms are measured from
     uneven_noise: str = ""  # what the size of the residuals clearly depends on, if anything
     checks: list[str] = []
+    absorption: Absorption | None = None
     inference: Inference | None = None
     descent: Descent | None = None
     path: PenaltyPath | None = None
@@ -162,8 +175,14 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             len(p.labels),
         ):
             raise InputError("The model file is damaged: its parts differ in size. Fit the model again.")
-        linear = Linear(basis, np.array(p.theta), np.array(p.unseen))
+        linear = Linear(basis, np.array(p.theta), np.array(p.unseen), effects=self._effects())
         return replace(linear, fallback=Fallback(self.design, linear, p.margins)) if p.margins else linear
+
+    def _effects(self) -> tuple[Effect, ...]:
+        with contextlib.suppress(pl.exceptions.PolarsError, OSError):
+            if len(self.predictor.effects) == len(self.design.absorbed):
+                return tuple(map(Effect.from_bytes, self.predictor.effects))
+        raise InputError("The model file is damaged: its absorbed effects cannot be read. Fit the model again.")
 
     @property
     def feature_ranges(self) -> Array:
@@ -213,7 +232,10 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             **{name: getattr(self, name) for name in ("deviance", "null_deviance", "dispersion", "scale", "separated")},
             "alpha": self.alpha,
             "epochs": self.descent and self.descent.epochs,
-            "converged": self.descent is None or self.descent.converged,
+            "converged": all(each.converged for each in (self.descent, self.absorption) if each),
+            "absorbed": self.absorption.levels if self.absorption else {},
+            "singletons": self.absorption.singletons if self.absorption else 0,
+            "within_r2": self.absorption and self.absorption.within_r2,
             "excess_cost": self.descent and self.descent.excess_cost,
             "passes": self.passes,
             "condition": self.condition,

@@ -42,7 +42,7 @@ def term_root(model: Fitted) -> Array:
     whole = model.covariance_root()
     columns = np.array(model.columns, int)
     root: Array = whole[columns]
-    if model.design.intercept:
+    if 0 in model.columns[:1]:
         numbers = columns[(columns > 0) & (columns < model.linear.basis.target)]
         root[0] -= np.array(model.predictor.shift)[numbers - 1] @ whole[numbers]
     return root

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
@@ -14,8 +15,11 @@ from lrpipe.compute.engine import Engine
 from lrpipe.compute.permissions import mode_for
 from lrpipe.compute.temporary import temporary_folder
 from lrpipe.design.batch import BadRow
+from lrpipe.design.design import JOINER
 from lrpipe.design.encoder import BAD, Tally
 from lrpipe.errors import InputError, counted
+from lrpipe.kernels.keys import HASHED
+from lrpipe.model.fitted import Fitted
 from lrpipe.model.predict import Predicting, Remarks
 from lrpipe.options.groups import Reading
 from lrpipe.readers.files import BAD_ROWS_NAME, File
@@ -44,6 +48,25 @@ def _csv(frame: pl.DataFrame, separator: str, header: bool) -> bytes:
     # Alone on its line, a missing prediction would look like a blank line, which readers skip.
     missing = '""' if frame.width == 1 else ""
     return frame.write_csv(separator=separator, include_header=header, null_value=missing).encode()
+
+
+def listed_effects(model: Fitted) -> pl.DataFrame:
+    """The first effect takes the constant, so that a prediction is the sum of the slopes' terms and the effects."""
+    if not model.absorption:
+        raise InputError("This model has no absorbed effects. Fit it with --absorb, or see its coefficients.")
+    linear = model.linear
+    constants = [linear.intercept(linear.basis.shift), *[0.0] * len(linear.effects)]
+    frames = []
+    for variable, effect, constant in zip(model.design.absorbed, linear.effects, constants):
+        levels = effect.levels.str.replace_all(JOINER, "^", literal=True)
+        frame = pl.DataFrame({"level": levels, "estimate": effect.values + constant, "rows": effect.rows})
+        order = [pl.lit(pl.Series(np.minimum(effect.keys, HASHED))), "level"]
+        frames.append(frame.sort(order).select(pl.lit(variable.name).alias("effect"), pl.all()))
+    return pl.concat(frames)
+
+
+def effects_csv(model: Fitted) -> bytes:
+    return _csv(listed_effects(model), ",", True)
 
 
 def write_bad_rows(tally: Tally, url: str, mode: int | None = None) -> None:

@@ -12,7 +12,7 @@ import polars as pl
 from lrpipe.arrays import Array
 from lrpipe.compute import progress
 from lrpipe.compute.engine import Engine
-from lrpipe.design.design import ABSENT, JOINER, columns_of
+from lrpipe.design.design import ABSENT, JOINER, FactorTerm, Variable, columns_of
 from lrpipe.design.encoder import Encoder, Tally, unseen_levels
 from lrpipe.design.retransformation import Retransformation, inverse_of
 from lrpipe.design.scope import type_of
@@ -131,6 +131,10 @@ class Predicting:
         return self._back.expected(predictor) if self._back else self._rescaled(predictor)
 
     def parts(self, origins: Sequence[Any], reading: Reading, keep: Sequence[str], engine: Engine) -> list[SourcePart]:
+        if self.interval and self.model.absorption:
+            raise InputError(
+                "--interval does not go with absorbed effects, which have no standard errors. Leave it out."
+            )
         if clash := set(self._outputs).intersection(keep):
             raise InputError(f"--keep {quoted(min(clash))} would clash with an output column. Rename it first.")
         design = self.model.design.for_prediction()
@@ -153,11 +157,10 @@ class Predicting:
 
     def columns(self, block: Block, remarks: Remarks) -> dict[str, Array]:
         self._count_far(block, remarks)
-        if (unseen := unseen_levels(block, self.model.linear.basis.labels)).any():
+        if (unseen := unseen_levels(block, self.model.linear)).any():
             remarks.tally.unseen += int(unseen.any(axis=1).sum())
-            remarks.unseen += Counter(
-                dict(zip((f.name for f in self.model.design.factors), unseen.sum(axis=0).tolist()))
-            )
+            grouping: list[FactorTerm | Variable] = [*self.model.design.factors, *self.model.design.absorbed]
+            remarks.unseen += Counter(dict(zip((each.name for each in grouping), unseen.sum(axis=0).tolist())))
         predictor = self.model.linear.predict(block)
         columns = {"prediction": self._prediction(predictor)}
         if self.interval:

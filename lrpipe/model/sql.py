@@ -7,13 +7,16 @@ import functools
 
 import numpy as np
 
+from lrpipe import limits
 from lrpipe.arrays import Array
 from lrpipe.design.batch import MISSING, label_of
 from lrpipe.design.design import ABSENT, JOINER, Variable
 from lrpipe.design.expression import COMPARISONS, LONG, WHOLE_OPS, Expr
 from lrpipe.design.notation import FALSE_WORDS, MARKERS, TRUE_WORDS, fixed_offset
 from lrpipe.design.scope import type_of
+from lrpipe.errors import InputError, quoted
 from lrpipe.kernels.likelihood import LARGEST_PREDICTOR
+from lrpipe.linalg.absorbed import Effect
 from lrpipe.linalg.piecewise import Piecewise
 from lrpipe.linalg.splines import Spline
 from lrpipe.model.fitted import Fitted
@@ -246,6 +249,15 @@ class _Writer:
             return f"CAST('{int(expr.value or 0)}' AS HUGEINT)"
         return _applied(_INTEGER_TEMPLATES[expr.op], [self._integer(argument) for argument in expr.args])
 
+    def absorbed(self, variable: Variable, effect: Effect) -> str:
+        if len(effect.keys) > limits.SQL_LEVELS:
+            raise InputError(
+                f"{quoted(variable.name)} has {len(effect.keys):,} levels, and SQL can list {limits.SQL_LEVELS:,}. "
+                "Export them with --to effects, and join that table."
+            )
+        key = [self._level(part) for part in variable.parts or [variable]]
+        return self._lookup(key, dict(zip(effect.levels, effect.values.tolist())), "0")
+
     def _level(self, variable: Variable) -> str:
         label = self.value(variable.expr)
         if type_of(variable.expr) == "time":
@@ -276,6 +288,9 @@ class _Writer:
             if category.name == variable.name
             for label in labels
         }
+        for absorbed, effect in zip(self._model.design.absorbed, self._model.linear.effects):
+            for i in (i for i, part in enumerate(absorbed.parts or [absorbed]) if part.name == variable.name):
+                levels.update(label.split(JOINER)[i] for label in effect.levels)
         spellings = {repr(float(level)): level for level in sorted(levels) if _is_number(level) and not level.isdigit()}
         return {theirs: ours for theirs, ours in spellings.items() if "e" in theirs and theirs != ours}
 
@@ -364,6 +379,7 @@ def to_sql(model: Fitted) -> str:
         centred = f"({writer.value(number.expr)} - ({_real(p.shift[j])}))"
         summands.append(f"COALESCE({_real(p.theta[1 + j])} * {centred}, {_real(if_missing)})")
     summands += map(writer.factor, range(len(design.factors)))
+    summands += map(writer.absorbed, design.absorbed, model.linear.effects)
     if basis.splines:
         summands += map(writer.spline, basis.splines.each, basis.splines.unmixed(model.linear.theta[basis.bends]))
     summands.append(_real(basis.target_shift))

@@ -21,6 +21,8 @@ DOUBTED = 1e-3  # and as this share of that for a separated level, which one eve
 
 def learner_from(model: Fitted, half_life: float | str | None) -> Learner:
     """Starts with the coefficients of `model`. Only a slope for a level that it never saw starts at 0."""
+    if model.absorption:
+        raise InputError("A stream cannot start from a model with absorbed effects. Fit them as categories instead.")
     if model.smooths:
         raise InputError("A stream cannot start from a model with smooths. Fit it with bs(x, df=6) in their place.")
     learner = Learner(model.settings.changed(target=model.design.target.name, half_life=half_life))

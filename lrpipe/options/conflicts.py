@@ -72,6 +72,22 @@ def refuse_beside_smooths(settings: Settings) -> None:
         raise InputError("Smooths do not go with --alpha: they have a penalty of their own. Leave it out, or use bs().")
 
 
+def refuse_beside_absorbed(settings: Settings, has_offset: bool, has_smooths: bool) -> None:
+    columns = settings.columns
+    as_category = "Make them categories in the formula instead, as in C(g)"
+    others = {
+        f"--family {columns.family}. {as_category}": columns.family != "gaussian",
+        f"--loss {columns.loss}. {as_category}": columns.loss != "squared",
+        f"--alpha. {as_category}": settings.penalty.applies,
+        f"--solver {settings.solving.solver}. Leave it out": settings.solving.solver not in ("auto", "exact"),
+        "--no-intercept, since they span a constant. Leave it out": not columns.intercept,
+        "an offset. Take it off the target, as in I(y - z) ~ x": has_offset,
+        "smooths. For a curve, write bs(x, df=6)": has_smooths,
+    }
+    for other in (other for other, is_given in others.items() if is_given):
+        raise InputError(f"Absorbed effects do not go with {other}.")
+
+
 def _beyond_losses(settings: Settings) -> str | None:
     """An option that the Huber and quantile losses cannot honour, with the remedy."""
     if settings.columns.family != "gaussian":

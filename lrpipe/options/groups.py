@@ -45,6 +45,7 @@ class Columns(msgspec.Struct, frozen=True, kw_only=True):
     categorical: Annotated[Names, _help("A,B", "Columns to treat as categories.")] = ()
     formula: Annotated[str | None, _help("'Y ~ ...'", "The model in R syntax, in place of --target.")] = None
     smooth: Annotated[Names, _help("A,B|all", "Numeric features that get a curve in place of a line.")] = ()
+    absorb: Annotated[Names, _help("A,B", "Fixed effects, with any number of levels. A^B combines two.")] = ()
     family: Annotated[FamilyName, _help("", "binomial is logistic. The last three have a log link.")] = "gaussian"
     power: Annotated[float, Meta(gt=1, lt=2), _help("P", "Of Tweedie's variance.")] = 1.5
     loss: Annotated[LossName, _help("", "huber and quantile resist outliers in the target.")] = "squared"
@@ -58,7 +59,7 @@ class Columns(msgspec.Struct, frozen=True, kw_only=True):
         None
     )
     intercept: Annotated[bool, _help("", "Fit through the origin.")] = True
-    cluster: Annotated[str | None, _help("COL", "Standard errors clustered on this column.")] = None
+    cluster: Annotated[str | None, _help("A,B", "Standard errors clustered on one to three columns.")] = None
     time: Annotated[
         str | None, _help("COL", "The column that orders drops or periods. Drops go by name without it.")
     ] = None

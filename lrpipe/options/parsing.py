@@ -13,7 +13,7 @@ from lrpipe.errors import InputError, quoted, suggestion
 from lrpipe.options.conflicts import refuse_conflicts
 from lrpipe.options.groups import GROUP_OF, HINTS, Settings, flag
 
-_COMMA_LISTS = ("names", "na_values", "skip_lines", "features", "exclude", "categorical", "smooth", "decay")
+_COMMA_LISTS = ("names", "na_values", "skip_lines", "features", "exclude", "categorical", "smooth", "absorb", "decay")
 _PATTERNS = {
     "delimiter": r"space|[\x01-\t\x0b\x0c\x0e-!#-\x7f]",
     "comment": r"none|[!#-~]",
@@ -84,6 +84,8 @@ def _tidy(name: str, value: Any) -> Any:
     if name in _COMMA_LISTS:
         items = value if isinstance(value, list | tuple) else str(value).split(",")
         return [str(item).strip() for item in items if str(item).strip()]
+    if name == "cluster" and isinstance(value, list | tuple):
+        return ",".join(map(str, value)) or None
     if name == "derive" and isinstance(value, Mapping):
         return [f"`{column}` = {text}" for column, text in value.items()]
     if name == "derive" and isinstance(value, str):

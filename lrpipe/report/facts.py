@@ -70,7 +70,9 @@ def fit_statistics(model: Fitted) -> Iterator[str]:
     if inference and inference.kind == "robust":
         yield f"Standard errors are robust ({'HC1' if is_least_squares else 'HC0'})"
     elif inference and model.design.cluster:
-        yield f"Standard errors are clustered on {model.design.cluster.name} ({inference.df_tests + 1:,} clusters)"
+        names = " and ".join(each.name for each in model.design.clusters)
+        least = " in the smaller way" * (len(model.design.clusters) > 1)
+        yield f"Standard errors are clustered on {names} ({inference.df_tests + 1:,} clusters{least})"
 
 
 def _is_discounted(model: Fitted) -> bool:
@@ -82,6 +84,11 @@ def _least_squares(model: Fitted) -> Iterator[str]:
     weighted = "Weighted " if model.design.weights or _is_discounted(model) else ""
     scale = f" on the scale of {model.design.target.name}" if model.design.transformed else ""
     first = f"{weighted}RMSE {number(model.rmse)}{scale}, R² {number(model.r2)}"
+    if absorption := model.absorption:
+        yield from (f"Absorbed {name}: {counted(count, 'level')}" for name, count in absorption.levels.items())
+        adjusted = f", adjusted R² {number(inference.adjusted_r2)}" if inference else ""
+        yield f"{first}{adjusted}, within R² {number(absorption.within_r2)}"
+        return
     if inference is None:
         yield first
         return
@@ -150,6 +157,8 @@ def importance(model: Fitted) -> Iterator[str]:
 
 def convergence(model: Fitted) -> str:
     descent = model.descent
+    if model.absorption:
+        return "The absorbed effects " + ("converged." if model.absorption.converged else "have not converged.")
     if descent is None and not model.design.is_least_squares:
         return f"It reached the optimum, in {model.passes} pass{'es' * (model.passes > 1)} over the rows."
     if descent is None:

@@ -140,7 +140,9 @@ class Judge:
         settings = self._session.settings
         basis = model.linear.basis
         new = sum(int((found < 0).sum()) for found in moments.basis.labels.maps_to(basis.labels))
-        option = needing_complete_moments(settings) or ("smooths" if model.smooths else None)
+        option = needing_complete_moments(settings) or (
+            "smooths" if model.smooths else "--absorb" if model.absorption else None
+        )
         if new and option and basis.size + new > self._session.limit:
             within = f"{option} within --memory {settings.resources.memory}"
             return Fault("broken", f"It has {counted(new, 'new level')}, too many for {within}.")

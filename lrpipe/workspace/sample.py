@@ -163,7 +163,7 @@ class DropSample:
         leading = self.yardstick.leading
         effects = np.array([self.effect(feature) for feature in leading]).reshape(len(leading), len(self.block)).T
         layout = self.block.layout
-        has_others = len(leading) < layout.features + layout.factors
+        has_others = len(leading) < layout.features + layout.factors + layout.absorbed
         others = (self.predictor - effects.sum(axis=1)) * has_others
         return np.column_stack([effects * self.slope, others * self.slope])
 
@@ -184,7 +184,11 @@ class DropSample:
         constant = np.flatnonzero(np.array(predictor.low[:-1]) == predictor.high[:-1])
         varying = np.abs(self.numbers[:, constant] - np.array(predictor.low)[constant]) > 0
         familiar: Array = (self.codes >= 0).all(axis=1) & ~first_gaps.any(axis=1) & ~varying.any(axis=1)
-        return familiar
+        return familiar & ~self._new_effects.any(axis=1)
+
+    @functools.cached_property
+    def _new_effects(self) -> Array:
+        return self._live.linear.new_effects(self.block)
 
     @functools.cached_property
     def residuals(self) -> Array:
@@ -203,7 +207,8 @@ class DropSample:
         counted = self.familiar.copy()
         if len(odd := np.flatnonzero(~counted)):
             predictor = self._live.predictor
-            new_levels = np.where(self.codes[odd] < 0, self.block.codes[odd, : self.codes.shape[1]], -1)
+            is_new = np.hstack([self.codes[odd] < 0, self._new_effects[odd]])
+            new_levels = np.where(is_new, self.block.codes[odd, : is_new.shape[1]], -1)
             once_constant = self.numbers[odd][:, np.array(predictor.low) == predictor.high]
             has_gaps = np.isnan(self.numbers[odd]).any(axis=1)
             marks = np.column_stack([new_levels, has_gaps, np.nan_to_num(once_constant)])

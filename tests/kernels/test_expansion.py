@@ -107,10 +107,11 @@ def test_the_precise_gradient_has_twice_the_digits(seed):
 @pytest.mark.parametrize("seed", [seed for seed in SEEDS if random_block(seed).layout.clustered])
 def test_scores_sum_expanded_rows_by_cluster(seed):
     block, basis, rows, theta = case(seed)
-    members = np.eye(block.cluster_labels.sizes[0])[block.codes[:, block.layout.cluster]].T
-    sums = np.zeros((len(members), basis.size + 1))
-    gradient.add_scores(*row_arguments(basis, block), rows @ theta, sums)
-    assert_close(sums, np.column_stack([members * (rows @ theta) @ rows, members.sum(axis=1)]))
+    codes = np.array(block.codes[:, block.layout.cluster])
+    members = np.eye(block.labels.sizes[-1])[codes].T
+    sums = basis.sums_by_code(block, codes, len(members), rows @ theta)
+    expected = members @ np.column_stack([rows * (rows @ theta)[:, None], np.ones(len(rows))])
+    np.testing.assert_allclose(sums, expected, rtol=1e-9, atol=1e-9 * np.abs(expected).max())
 
 
 @seeded

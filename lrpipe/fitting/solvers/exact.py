@@ -75,7 +75,8 @@ def needs_qr(problem: Problem, factorisation: Factorisation, terms: Array) -> bo
 
 def is_ill_conditioned(problem: Problem) -> bool:
     """Whether its complete moments need a root to give the model that `solve_exact` gives."""
-    return not problem.basis.splines and needs_qr(problem, problem.factorisation, np.arange(len(problem)))
+    is_plain = not problem.basis.splines and not problem.design.absorbed
+    return is_plain and needs_qr(problem, problem.factorisation, np.arange(len(problem)))
 
 
 def solve_exact(problem: Problem, dataset: Dataset) -> Solution:

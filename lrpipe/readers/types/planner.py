@@ -20,7 +20,7 @@ from lrpipe.design.notation import Notation
 from lrpipe.design.planning import named_columns, plan_design, takes_all_columns
 from lrpipe.design.scope import Column, Summary, UnknownColumn, fold_name
 from lrpipe.errors import AmbiguousInput, InputError
-from lrpipe.options.conflicts import refuse_beside_smooths
+from lrpipe.options.conflicts import refuse_beside_absorbed, refuse_beside_smooths
 from lrpipe.options.groups import Reading, Settings
 from lrpipe.readers.cells import zones
 from lrpipe.readers.cells.numbers import is_telling
@@ -109,6 +109,8 @@ class _Planner:
             design = plan_design(self._settings.columns, columns, survey.shown, summaries)
         except UnknownColumn as unknown:
             raise InputError(f"{unknown.problem} {survey.hint(unknown.name, unknown.known)}") from None
+        if design.absorbed:
+            refuse_beside_absorbed(self._settings, bool(design.offset), bool(design.smooths))
         if design.smooths:
             refuse_beside_smooths(self._settings)
         left_out = design.left_out | (survey.unnamed if self._takes_all else {})

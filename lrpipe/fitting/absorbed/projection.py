@@ -1,0 +1,191 @@
+"""The effects that best explain some columns. No row is read.
+
+The first effect is eliminated, which leaves the Schur complement over the other levels. Conjugate gradient solves that.
+On a well connected panel its diagonal is preconditioner enough. On any other, it is sparse and gets a factor.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from lrpipe.arrays import Array
+from lrpipe.fitting.absorbed.panel import Panel
+from lrpipe.kernels import cells as kernels
+
+if TYPE_CHECKING:
+    from scipy import sparse
+
+Operator = Callable[[Array], Array]  # on (levels, LANES)
+
+LANES = 4  # columns that one kernel takes together
+TOLERANCE = 1e-22  # on the preconditioned square of a residual, as a share of its column's sum of squares
+FACTORED_TOLERANCE = 1e-19  # a factor measures the error itself, and magnifies rounding
+TRIAL_STEPS = 5
+PROMISING = 1e-5  # if the trial has cut the residual's square so far, the diagonal goes on
+PROMISING_STEPS = 60
+MOST_STEPS = 50_000
+DAMPING = 1e-9  # makes the complement regular, for its factor
+CHUNK_CELLS = 500_000
+PRODUCTS_PER_CELL = 500  # the most work that forming the complement is worth
+FACTOR_FLOPS = 5e10
+
+
+class Projection(NamedTuple):
+    effects: list[Array]  # each (levels, columns), in the design's order
+    explained: Array  # (columns, columns): what they take off the weighted cross-products
+    steps: int
+    converged: bool
+
+
+class _Descent:
+    """Conjugate gradient on each column by itself."""
+
+    def __init__(self, right: Array, squares: Array) -> None:
+        self.solution = np.zeros(right.shape)
+        self.residual = right.copy()
+        self._squares = squares
+        self.steps = 0
+        self.converged = False
+
+    def run(self, apply: Operator, precondition: Operator, tolerance: float, steps: int) -> float:
+        """Returns the most that is left of a column's preconditioned square, as a share of where it began."""
+        direction = precondition(self.residual)
+        first = size = np.einsum("ij,ij->j", direction, self.residual)
+        for _ in range(steps):
+            if not (is_open := size > tolerance * self._squares).any():
+                break
+            bent = apply(direction)
+            curvature = np.einsum("ij,ij->j", direction, bent)
+            is_open &= curvature > 0
+            length = np.divide(size, curvature, out=np.zeros(LANES), where=is_open)
+            self.solution += length * direction
+            self.residual -= length * bent
+            steepest = precondition(self.residual)
+            before, size = size, np.einsum("ij,ij->j", steepest, self.residual)
+            direction = steepest + np.divide(size, before, out=np.zeros(LANES), where=is_open) * direction
+            self.steps += 1
+        self.converged = bool((size <= tolerance * self._squares).all())
+        return float(np.max(size / np.maximum(first, 1e-300)))
+
+
+class _Complement:
+    def __init__(self, panel: Panel, room: int) -> None:
+        """`room` is how many entries its matrix and its factor may each have."""
+        self._panel = panel
+        self._room = room
+        self._diagonal = np.zeros(panel.offsets[-1])
+        kernels.fill_diagonal(*panel.arguments, self._diagonal)
+        self._inverse = np.divide(1, self._diagonal, out=np.zeros(len(self._diagonal)), where=self._diagonal > 0)
+
+    def _by_cells(self, values: Array) -> Array:
+        out = np.zeros(values.shape)
+        kernels.add_within(*self._panel.arguments, np.ascontiguousarray(values), out)
+        return out
+
+    def _by_diagonal(self, values: Array) -> Array:
+        return values * self._inverse[:, None]
+
+    @functools.cached_property
+    def _matrix(self) -> "sparse.csr_array | None":
+        """None if it would be too full."""
+        from scipy import sparse
+
+        others, starts, weights = self._panel.arguments
+        size = len(self._diagonal)
+        width = others.shape[1]
+        if np.sum(np.minimum(np.diff(starts) * width, size) ** 2.0) > PRODUCTS_PER_CELL * len(others) + 1e8:
+            return None
+        total = sparse.csr_array((size, size))
+        bounds = np.unique(np.searchsorted(starts, [*range(0, len(others), CHUNK_CELLS), len(others)]))
+        for first, last in itertools.pairwise(bounds):
+            cells = slice(starts[first], starts[last])
+            roots = np.sqrt(weights[cells]) if len(weights) else np.ones(cells.stop - cells.start)
+            columns = others[cells].ravel()
+            ends = (starts[first : last + 1] - cells.start) * width
+            by_cell = sparse.csr_array(
+                (roots.repeat(width), columns, np.arange(0, len(columns) + 1, width)), (len(roots), size)
+            )
+            shares = roots**2 / np.sqrt(self._panel.levels[0].sums[first:last, 0]).repeat(np.diff(ends) // width)
+            by_group = sparse.csr_array((shares.repeat(width), columns.copy(), ends), (last - first, size))
+            by_group.sum_duplicates()
+            total = total + (by_cell.T.tocsr() @ by_cell - by_group.T.tocsr() @ by_group)
+            if total.nnz > self._room:
+                return None
+        return total
+
+    @functools.cached_property
+    def _factor(self) -> Operator | None:
+        """None if it would fill in too far. In the order of Cuthill and McKee, the envelope bounds that."""
+        from scipy import sparse
+        from scipy.sparse import csgraph, linalg
+
+        if (matrix := self._matrix) is None:
+            return None
+        used = np.flatnonzero(self._diagonal > 0)
+        degrees = np.diff(matrix.indptr)[used]
+        is_hub = degrees > max(100, 10 * np.median(degrees))  # such as a year. Those go last
+        plain = used[~is_hub]
+        order = np.append(plain[csgraph.reverse_cuthill_mckee(matrix[plain][:, plain], True)], used[is_hub])
+        ordered = matrix[order][:, order] + sparse.diags_array(DAMPING * self._diagonal[order])
+        widths = np.arange(len(order)) - np.minimum.reduceat(ordered.indices, ordered.indptr[:-1])
+        heights = np.cumsum(np.bincount(np.arange(len(order)) - widths, minlength=len(order)) - 1)
+        if widths.sum() > self._room or heights @ heights.astype(np.float64) > FACTOR_FLOPS:
+            return None
+        factor = linalg.splu(ordered.T, "NATURAL", diag_pivot_thresh=0, options={"SymmetricMode": True})
+
+        def solve(values: Array) -> Array:
+            out = np.zeros(values.shape)
+            out[order] = factor.solve(values[order])
+            return out
+
+        return solve
+
+    def solve(self, right: Array, squares: Array) -> _Descent:
+        descent = _Descent(right, squares)
+        if (
+            "_matrix" not in vars(self)
+            and descent.run(self._by_cells, self._by_diagonal, TOLERANCE, TRIAL_STEPS) < PROMISING
+        ):
+            descent.run(self._by_cells, self._by_diagonal, TOLERANCE, PROMISING_STEPS)
+        if descent.converged:
+            return descent
+        apply = self._by_cells if self._matrix is None else self._matrix.__matmul__
+        if self._factor:
+            descent.run(apply, self._factor, FACTORED_TOLERANCE, MOST_STEPS // 100)
+        else:
+            descent.run(apply, self._by_diagonal, TOLERANCE, MOST_STEPS)
+        return descent
+
+
+def project(panel: Panel, sums: Callable[[Array], Array], squares: Array, room: int) -> Projection:
+    """`sums` gives the weighted sums of the columns from those over the basis. `squares` are their sums of squares."""
+    first = panel.levels[0].sums
+    means = sums(first)
+    means /= np.sqrt(first[:, :1])
+    explained = means.T @ means
+    means /= np.sqrt(first[:, :1])
+    if len(panel.levels) == 1:
+        return Projection([means], explained, 0, True)
+
+    right = -np.concatenate([sums(each.sums) for each in panel.levels[1:]])
+    kernels.add_group_values(*panel.arguments, means, right)
+    right = -right
+    left = np.maximum(squares - explained.diagonal(), 1e-6 * squares)
+    complement = _Complement(panel, room)
+    descents = []
+    for start in range(0, len(left), LANES):
+        own = slice(start, start + LANES)
+        spare = (0, LANES - len(left[own]))
+        descents.append(complement.solve(np.pad(right[:, own], ((0, 0), spare)), np.pad(left[own], spare)))
+    solution = np.hstack([each.solution for each in descents])[:, : len(left)].copy()
+    residual = np.hstack([each.residual for each in descents])[:, : len(left)]
+    further = right.T @ solution + solution.T @ residual  # whose error is the square of the solution's
+    means *= first[:, :1]
+    kernels.add_level_values(*panel.arguments, -solution, means)
+    means /= first[:, :1]
+    steps = max(each.steps for each in descents)
+    converged = all(each.converged for each in descents)
+    return Projection(panel.by_effect(means, solution), explained + (further + further.T) / 2, steps, converged)
