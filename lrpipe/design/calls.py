@@ -26,7 +26,8 @@ class Arguments:
     def __init__(self, call: ast.Call, inputs: int, *names: str) -> None:
         extra = call.args[inputs:]
         self._given = dict(zip(names, extra)) | {str(each.arg): each.value for each in call.keywords}
-        if len(extra) > len(names) or len(call.args) < inputs or self._given.keys() - set(names):
+        is_twice = len(self._given) < len(extra) + len(call.keywords)
+        if is_twice or len(extra) > len(names) or len(call.args) < inputs or self._given.keys() - set(names):
             raise Senseless(f"has arguments that it does not take. After the column, it takes {listed(names)}")
 
     def __contains__(self, name: str) -> bool:

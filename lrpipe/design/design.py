@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 import xxhash
 
+from lrpipe.arrays import Array
 from lrpipe.design.batch import Need
 from lrpipe.design.expression import Expr
 from lrpipe.design.family import Family, Huber, Quantile, family_of
@@ -167,6 +168,14 @@ class Design(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
                     inner[name] = Expr("number", value=name)
         terms = {number.expr.column or number.expr for number in self.numeric}
         return {name: expr for name, expr in inner.items() if (expr.column or expr) not in terms}
+
+    def intercept_distances(self, shifts: Array) -> Array:
+        """How far below its shift each number is where the intercept is taken: at 0, or at its smooth's centre."""
+        distances = shifts.copy()
+        centres = self.splines.centres
+        for j in self.smoothed:
+            distances[j] -= centres.get(j, shifts[j])
+        return distances
 
     def sources(self, expr: Expr) -> list[str]:
         """The columns that it is made of, as the user named them: a derived one stands for its own sources."""

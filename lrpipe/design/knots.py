@@ -49,10 +49,12 @@ def _margin(number: int, values: Array, knots: Array) -> Margin:
     _, roots, bends = np.linalg.svd(differences, full_matrices=False)
     line -= line.mean()
     shapes = np.column_stack([np.full(size, size**-0.5), line / np.linalg.norm(line), bends[::-1].T])
-    thinned = values[:: 1 + len(values) // 5000]
+    inside = np.clip(values, knots[0], knots[-1])
+    thinned = inside[:: 1 + len(values) // 5000]
     shapes[:, 1:] -= b_splines(knots, 3)(thinned).mean(axis=0) @ shapes[:, 1:]
     roughness = (0.0, 0.0, *(roots[::-1] ** 2).tolist())
-    return Margin(number, tuple(knots.tolist()), float(values.mean()), tuple(map(tuple, shapes.tolist())), roughness)
+    means = float(values.mean()), float(inside.mean())
+    return Margin(number, tuple(knots.tolist()), *means, tuple(map(tuple, shapes.tolist())), roughness)
 
 
 def _common_levels(sample: Block, factor: int) -> pl.DataFrame:

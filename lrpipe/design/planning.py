@@ -53,7 +53,11 @@ def takes_all_columns(roles: Columns) -> bool:
 
 
 def plan_design(
-    roles: Columns, columns: Mapping[str, Column], source: str, summaries: Mapping[Expr, Summary] | None = None
+    roles: Columns,
+    columns: Mapping[str, Column],
+    source: str,
+    summaries: Mapping[Expr, Summary] | None = None,
+    has_date_format: bool = False,
 ) -> Design:
     """Until it has all the `summaries` that its terms need, some are `pending`."""
     scope = Scope(columns, source, summaries)
@@ -100,6 +104,10 @@ def plan_design(
     booleans = [v for v in features if roles.formula and not v.categorical and type_of(v.expr) == "boolean"]
     as_categories = {variable: category(variable.name, variable.expr, scope) for variable in booleans}
     numbers, factors = _place(choose_contrasts(terms, intercept, as_categories))
+    if smoothed and not intercept and all(factor.multiplier is not None for factor in factors):
+        raise InputError(
+            "A smooth averages 0, so it needs an intercept, or a category in its place. Keep the intercept."
+        )
     where = roles.where and Variable(roles.where, Parser(scope, roles.where, "--where").parse_condition())
     if where and where.expr.is_pending:
         raise InputError("--where cannot use scale or center, which depend on the rows that it keeps. Use numbers.")
@@ -111,6 +119,8 @@ def plan_design(
         left_out |= dict.fromkeys(sources, "part of the target")
     remarks = [columns[name].remark for name in columns_of(features) if name not in categorical]
     target, event = _as_event(scope, formula.target) if roles.family == "binomial" else (formula.target, None)
+    is_dated = has_date_format and roles.every not in (None, "auto")
+    time = _time(scope, roles.time, is_dated) if roles.time else None
     return Design(
         target=target,
         event=event,
@@ -134,8 +144,8 @@ def plan_design(
         more_clusters=tuple(clusters[1:]),
         absorbed=absorbed,
         split_by=special["split_by"],
-        time=None if roles.time is None or roles.every else _time(scope, roles.time),
-        period=_period(_time(scope, roles.time), roles.every) if roles.time and roles.every else None,
+        time=None if roles.every else time,
+        period=_period(time, roles.every) if time and roles.every else None,
     )
 
 
@@ -180,10 +190,10 @@ def _role(scope: Scope, roles: Columns, option: str) -> Variable | None:
     return category(name, scope[name], scope)
 
 
-def _time(scope: Scope, name: str) -> Variable:
-    """Text is read as times, so that a cell that is none is reported with its place."""
+def _time(scope: Scope, name: str, is_dated: bool) -> Variable:
+    """Text is read as times, so that a cell that is none is reported with its place. So are digits, if `is_dated`."""
     expr = scope[name]
-    is_written = expr.op == "text" and not scope.facts(expr).digits
+    is_written = (expr.op == "text" and not scope.facts(expr).digits) or (is_dated and expr.column is not None)
     return Variable(name, as_number(as_time(expr) if is_written else expr))
 
 
@@ -193,7 +203,7 @@ def _period(time: Variable, every: str) -> Variable:
     if every != "auto":
         raise InputError(
             f"--every needs times, and {quoted(time.name)} holds numbers. Leave it out, so that each value is a "
-            "period. If they are dates such as 20240131, --derive a coarser number, like d // 100."
+            "period. If they are dates such as 20240131, pass --date-format %Y%m%d."
         )
     return time
 

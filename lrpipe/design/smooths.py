@@ -23,7 +23,15 @@ def with_inputs(terms: Sequence[Term], calls: Mapping[Variable, SmoothCall]) -> 
             )
         plain += [(variable,) for variable in (*smooth.inputs, smooth.by) if variable] if smooth else [term]
         found += filter(None, [smooth])
+    _refuse_repeats(found)
     return list(dict.fromkeys(plain)), found
+
+
+def _refuse_repeats(found: Sequence[SmoothCall]) -> None:
+    seen: dict[tuple[frozenset[Variable], Variable | None], SmoothCall] = {}
+    for call in found:
+        if (first := seen.setdefault((frozenset(call.inputs), call.by), call)).knots != call.knots:
+            raise InputError(f"--formula has both {quoted(first.name)} and {quoted(call.name)}. Keep one of them.")
 
 
 def asked_for(names: Sequence[str], terms: Sequence[Term]) -> list[SmoothCall]:
@@ -48,7 +56,7 @@ def asked_for(names: Sequence[str], terms: Sequence[Term]) -> list[SmoothCall]:
 def placed(
     calls: Sequence[SmoothCall], numbers: Sequence[Variable], factors: Sequence[FactorTerm]
 ) -> tuple[Smooth, ...]:
-    """Of two on the same inputs, the first counts. Curves by level are added to a common one."""
+    """Curves by level are added to a common one. That, like one from `--smooth`, gives way to one in the formula."""
     places = {number.name: j for j, number in enumerate(numbers)}
     categories = {factor.name: f for f, factor in enumerate(factors)}
     smooths: dict[tuple[frozenset[int], int], Smooth] = {}

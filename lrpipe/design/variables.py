@@ -131,6 +131,8 @@ class Variables:
         return variable
 
     def _smooth(self, name: str, call: ast.Call, count: int, parser: Parser) -> SmoothCall:
+        if not all(isinstance(each, ast.Constant) for each in call.args[count:]):
+            raise Senseless("has too many columns. A curve has one, and a surface two. Name others, as in by=g")
         arguments = calls.Arguments(call, count, "k", "by")
         inputs = tuple(self._number(each, parser) for each in call.args[:count])
         by = self._inner(arguments["by"], parser) if "by" in arguments else None

@@ -26,11 +26,20 @@ def _candidates(model: Fitted) -> Iterator[tuple[int, Variable]]:
             yield j, number
 
 
+def _line_through(values: Array, scores: Array, information: Array) -> Array:
+    total = information.sum()
+    centred = values - information @ values / total
+    squares = information @ centred**2
+    line: Array = scores.sum() / total + centred * (scores @ centred / squares if squares else 0)
+    return line
+
+
 def _gain(values: Array, scores: Array, information: Array) -> float:
     """What a constant for each bin of the values would take off the deviance, or 0 if that could be chance."""
     count = min(BINS, len(values) // ROWS_PER_BIN)
     if count < 3:
         return 0.0
+    scores = scores - information * _line_through(values, scores, information)  # a penalty leaves a slope
     edges = np.unique(np.quantile(values, np.arange(1, count) / count))
     bins = np.searchsorted(edges, values)
     sums, squares, informations = (np.bincount(bins, each) for each in (scores, scores**2, information))
@@ -52,12 +61,13 @@ def missing_smooths(model: Fitted, sample: Block) -> list[str]:
     total = float(weights @ (terms.deviance if model.design.loss == "squared" else terms.score**2))
     if model.rmse <= 1e-7 * model.predictor.spread[model.linear.basis.target]:
         return []
+    takes_smooths = model.design.loss == "squared" and model.solver == "exact" and not (model.absorption or model.alpha)
     gains: dict[str, tuple[float, str]] = {}
     for j, number in _candidates(model):
         present = ~np.isnan(sample.column(j))
         gain = _gain(sample.column(j)[present], scores[present], information[present])
         name = number.name if number.name.isidentifier() or number.name.endswith(")") else f"`{number.name}`"
         if gain > WORTHWHILE * total:
-            term = f"s({name})" if model.design.loss == "squared" and not model.absorption else f"bs({name}, df=6)"
+            term = f"s({name})" if takes_smooths else f"bs({name}, df=6)"
             gains.setdefault(model.design.sources(number.expr)[0], (gain, term))
     return [term for _, term in sorted(gains.values(), reverse=True)[:MOST_NAMED]]

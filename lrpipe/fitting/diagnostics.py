@@ -175,13 +175,7 @@ def _dominated(
 ) -> list[str]:
     findings = []
     for j, (variable, values) in enumerate(zip(variables, columns)):
-        if (
-            len(values) < LEAST_ROWS
-            or ":" in variable.name
-            or variable.whole
-            or j in problem.design.smoothed
-            or not problem.spreads[1 + j]
-        ):
+        if len(values) < LEAST_ROWS or ":" in variable.name or variable.whole or not problem.spreads[1 + j]:
             continue
         percentiles = values[[len(values) // 100, -1 - len(values) // 100]]
         low, high = percentiles + np.array([-3, 3]) * np.ptp(percentiles)
@@ -195,6 +189,7 @@ def _dominated(
             rule = f"({settings.columns.where}) and {rule}" if settings.columns.where else rule
             effect = "dominate the fit" if variable is problem.design.target else "flatten its slope"
             effect = effect if problem.design.family.link == "identity" else "may decide its slope"
+            effect = "flatten the end of its curve" if j in problem.design.smoothed else effect
             findings.append(
                 f"{variable.name}: about {few:.2%} of the rows hold {min(share, 0.9999):.2%} of its variance and "
                 f"{effect}. Pass --where {shlex.quote(rule)}."

@@ -69,7 +69,8 @@ class Problem:
     def reported_shifts(self) -> Array:
         """(columns of the basis,): the intercept is taken so far below the shifts, with smooths at their mean."""
         shifts = self.shifts.copy()
-        shifts[[1 + j for j in self.design.smoothed if self.design.intercept]] = 0
+        if self.design.intercept:
+            shifts[1 : len(self.basis.shift)] = self.design.intercept_distances(self.basis.shift[:-1])
         return shifts
 
     def without(self, terms: Array) -> "Problem":

@@ -28,6 +28,7 @@ from lrpipe.fitting.noise import uneven_noise
 from lrpipe.fitting.predictor import make_predictor, smearing_of
 from lrpipe.fitting.problem import Problem, problem_of
 from lrpipe.fitting.solve import solve
+from lrpipe.fitting.solvers.smoothing import refuse_wild_inputs
 from lrpipe.fitting.solvers.solver import Checkpoint, Solution, Solver
 from lrpipe.fitting.working import Expansion
 from lrpipe.linalg.linear import Linear
@@ -104,6 +105,8 @@ def train(
     """
     design = dataset.design
     problem = problem_of(dataset, settings.penalty, baselines)
+    if design.splines:
+        refuse_wild_inputs(problem)
     on_baselines = [] if bare else review_baselines(problem, settings, first_fit=earlier is None)
     solver, path = resolve(problem, dataset, settings, with_path=design.is_least_squares and not bare)
     solver = dataclasses.replace(solver, wants_errors=solver.wants_errors and not bare)

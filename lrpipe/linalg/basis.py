@@ -133,7 +133,7 @@ class Basis:
             tiles.add_rows_by_code(
                 block.columns, self.admit(block).codes, self.expansion(block.layout), codes, factors, sums
             )
-        if self.splines:
+        if self.splines and len(block):
             sums[:, self.bends] = self.splines.sums_by_code(block, codes, count, factors)
         return sums
 

@@ -29,6 +29,7 @@ class Margin(msgspec.Struct, frozen=True, dict=True):
     number: int  # its place among the values
     knots: tuple[float, ...]
     fill: float  # stands for a missing value
+    centre: float  # the mean, with values beyond the knots taken at them
     shapes: tuple[tuple[float, ...], ...]  # (B-splines, shapes): the constant, the line, and then the bends
     roughness: tuple[float, ...]  # of each shape
 
@@ -160,6 +161,16 @@ class Splines(msgspec.Struct, frozen=True, dict=True):
         """(penalties, size): the ridge on each column that each brings at a strength of 1."""
         ends = zip(self.each, itertools.pairwise(self.starts))
         return np.vstack([np.pad(each.penalties, ((0, 0), (start, self.size - stop))) for each, (start, stop) in ends])
+
+    @property
+    def centres(self) -> dict[int, float]:
+        """By the place of each input."""
+        return {margin.number: margin.centre for spline in self.each for margin in spline.margins}
+
+    @property
+    def usual_squares(self) -> Array:
+        """(size,): about the mean square of each column over rows between the knots, since shapes have length 1."""
+        return np.repeat([1 / (len(each.mixture) * each.curves) for each in self.each], np.diff(self.starts))
 
     def mixed(self, sums: Array) -> Array:
         """From sums over the B-splines, (span, any), to those over the columns."""

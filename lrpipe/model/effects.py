@@ -1,6 +1,7 @@
 """The prediction along one feature. Other numbers stay at their means, and categories at their commonest levels."""
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,8 @@ class _Grid:
         )
         if is_time and name not in self._design.derived:
             parts = [v.name for v in self._design.features if name in self._design.sources(v.expr) and not v.whole]
+            if not parts:
+                raise InputError(f"{quoted(name)} is a time. To see its curve, --derive a number from it, or use s().")
             if name not in parts and len(set(parts)) != 1:
                 raise InputError(
                     f"{quoted(name)} is a time. Name one of its terms, or --derive that part: {', '.join(parts)}."
@@ -92,6 +95,24 @@ class _Grid:
     def is_time(self, name: str) -> bool:
         return name in self._variables and self._variables[name].expr.op == "epoch"
 
+    def _typical(self, expr: Expr) -> Expr | None:
+        """If it is a column. One that is both a category and a number has its commonest level as either."""
+        for name, level in self._model.commonest.items():
+            if type_of(expr) == "text" and self._is(expr, name):
+                return Expr("constant", value=level)
+            is_same = expr.column and name in self._variables and self._variables[name].expr.column == expr.column
+            if is_same and type_of(expr) == "number" and re.fullmatch(r"-?[\d.]+", level):
+                return constant(float(level))
+        if expr in self._numbers and (expr.column or expr in self._design.derived.values()):
+            return constant(self._model.predictor.centres[self._numbers[expr]])
+        return next((constant(span[1]) for name, span in self._model.spans.items() if self._is(expr, name)), None)
+
+    def _is_of_numbers(self, expr: Expr) -> bool:
+        """Whether it can be computed from typical values of numeric columns."""
+        if expr.column is not None or self._typical(expr):
+            return type_of(expr) == "number" and self._typical(expr) is not None
+        return all(map(self._is_of_numbers, expr.args))
+
     def _held(self, expr: Expr, given: Sequence[str]) -> Expr:
         """With the given parts read from the grid, and the largest others at their typical values."""
         if name := next((name for name in given if self._is(expr, name)), None):
@@ -99,14 +120,10 @@ class _Grid:
         if not expr.needs():
             return expr
         if not any(self._is(node, name) for node in expr.walk() for name in given):
-            if expr in self._numbers:
+            if typical := self._typical(expr):
+                return typical
+            if expr in self._numbers and not self._is_of_numbers(expr):
                 return constant(self._model.predictor.centres[self._numbers[expr]])
-            for name, (_, mean, _) in self._model.spans.items():
-                if self._is(expr, name):
-                    return constant(mean)
-            for name, level in self._model.commonest.items():
-                if type_of(expr) == "text" and self._is(expr, name):
-                    return Expr("constant", value=level)
         if expr.column is not None:
             raise InputError(f"The effect depends on {quoted(expr.column)} too. Give that a value, with --at.")
         return replace(expr, args=tuple(self._held(argument, given) for argument in expr.args))
@@ -154,6 +171,8 @@ def effect(
     """Columns for the feature, `prediction`, `lower` and `upper`. The band is one for the mean, point by point."""
     grid = _Grid(model)
     name = grid.resolve(feature)
+    if name in map(grid.resolve, at):
+        raise InputError(f"The effect runs along {quoted(name)}, so that cannot be held at one value too.")
     along = grid.values_of(name) if values is None else pl.Series(values=values, strict=False)
     columns = {grid.resolve(other): pl.Series([value] * len(along)) for other, value in at.items()} | {name: along}
     block = Encoder(grid.design(list(columns)), grid.batch(columns), labelled=False).block

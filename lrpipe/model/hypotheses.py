@@ -43,8 +43,8 @@ def term_root(model: Fitted) -> Array:
     columns = np.array(model.columns, int)
     root: Array = whole[columns]
     if 0 in model.columns[:1]:
-        numbers = columns[(columns > 0) & (columns < model.linear.basis.target)]
-        root[0] -= np.array(model.predictor.shift)[numbers - 1] @ whole[numbers]
+        distances = model.design.intercept_distances(np.array(model.predictor.shift[:-1]))
+        root[0] -= distances @ whole[1 : 1 + len(distances)]
     return root
 
 
@@ -98,6 +98,12 @@ class _Features:
         self._is_unknown[model.columns] = [error is None for error in (model.std_errors or {}).values()]
         self._is_estimated = (self._freedom != 0) & self.root.any(axis=1) | self._is_unknown & (self._freedom != 0)
 
+    @property
+    def _most_freedom(self) -> float:
+        """Clusters carry only so many restrictions, though a smooth's penalty keeps its covariance regular."""
+        inference = self._model.inference
+        return inference.df_tests if inference and self._model.design.cluster else math.inf
+
     def estimated(self, columns: Array) -> Array:
         found: Array = columns[self._is_estimated[columns]]
         return found
@@ -110,6 +116,7 @@ class _Features:
         whole, part = (_chi_squared(theta[each], self.root[each]) for each in (np.append(own, others), others))
         is_known = whole is not None and part is not None and not self._is_unknown[np.append(own, others)].any()
         freedom = float(self._freedom[own].sum())
+        is_known &= freedom <= self._most_freedom
         df = max(freedom, 1.0) if freedom % 1 else int(freedom)
         return _joint(self._model, name, max(0.0, (whole or 0) - (part or 0)) if is_known else None, df)
 
@@ -117,11 +124,18 @@ class _Features:
 def anova(model: Fitted, only: Container[str] | None = None) -> list[Test]:
     """Of type II: each feature is tested after all others, except the interactions that contain it."""
     features = _Features(model)
-    named = joined(features.all)
-    crossed = [each for each in named if len(each.variables) > 1]
+    crossed = [each for each in features.all if len(each.variables) > 1]
+
+    def containing(own: Feature) -> list[Feature]:
+        return [other for other in crossed if own.variables < other.variables]
+
+    def tested(own: Feature) -> Array:
+        """A smooth's indicator of missing values is a term with its own test."""
+        return np.intersect1d(own.columns, list(model.smooth_freedom)) if own.name in model.smooths else own.columns
+
     return [
-        features.test(each.name, each.columns, [other for other in crossed if each.variables < other.variables])
-        for each in named
+        features.test(each.name, tested(each), containing(each))
+        for each in joined(features.all)
         if only is None or each.name in only
     ]
 

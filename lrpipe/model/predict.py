@@ -98,8 +98,8 @@ class Predicting:
             raise InputError("This model has not kept the residuals that --scale original needs. Fit it again.")
         if design.transformed and type_of(design.target.expr) != "boolean":
             raise InputError(
-                f"--scale original cannot undo {quoted(design.target.name)}. It undoes logarithms, roots and "
-                "arithmetic with constants, in a model without a --family."
+                f"--scale original cannot undo {quoted(design.target.name)}. It undoes logarithms, roots, and "
+                "adding or multiplying by a constant, in a model without a --family."
             )
 
     def remark(self) -> None:

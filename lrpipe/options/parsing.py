@@ -94,12 +94,18 @@ def _tidy(name: str, value: Any) -> Any:
         return _NUMBERS_OR_AUTO[name](value)
     if name in ("target", "weights", "cluster", "split_by", "time") and isinstance(value, int):
         return str(value)
+    if isinstance(value, str) and re.fullmatch(r"\.\d+", value) and _is_number(HINTS[name]):
+        return float(value)
     if name == "delimiter" and value in ("tab", "\\t"):
         return "\t"
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if name in _PATTERNS and not re.fullmatch(_PATTERNS[name], str(value)):
         raise ValueError
     return value
+
+
+def _is_number(hint: Any) -> bool:
+    return _in_words(msgspec.inspect.type_info(hint)).startswith("a number")
 
 
 def _in_words(kind: msgspec.inspect.Type) -> str:

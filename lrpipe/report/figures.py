@@ -247,6 +247,8 @@ def _pictures(model: Fitted, record: Record | None, sample: Block) -> Iterator[P
         caption += ", with 95% intervals." if model.inference else "."
         if model.design.factors:
             caption += " Levels are measured from their category's average."
+        if model.smooths:
+            caption += " Smooths are left out here, and have pictures of their own."
         yield _draw("effects", "Largest effects", caption, partial(_effects, model), 0.38)
     yield from _effect_pictures(model)
     if len(sample):

@@ -217,3 +217,68 @@ def test_smooths_close_the_gap_to_boosted_trees(name, share, reference, flights)
     if name == "california":
         surface = lrpipe.fit(train, formula="y ~ . + te(longitude, latitude)", smooth="all")
         assert surface.evaluate(test).rmse < 1.06 * trees
+
+
+def test_a_far_value_leaves_the_curve_and_the_intercept_and_gets_a_check():
+    frame = curved()
+    clean = lrpipe.fit(frame, formula="y ~ s(x) + z")
+    frame.loc[0, "x"] = 3e4
+    model = lrpipe.fit(frame, formula="y ~ s(x) + z")
+    inner = frame[frame.x.between(0.2, 4.5)]
+    np.testing.assert_allclose(model.predict(inner), clean.predict(inner), atol=0.02)
+    assert model.coefficients["Intercept"] == pytest.approx(clean.coefficients["Intercept"], abs=0.01)
+    assert "flatten the end of its curve" in model.to_dict()["checks"][0]
+
+
+@pytest.mark.parametrize("term", ["s(x)", "te(z, x, k=6)", "s(x, by=g)"])
+@pytest.mark.parametrize("wild", [99999999, -1e12])
+def test_a_value_that_would_swamp_the_sums_is_refused(term, wild):
+    frame = curved()
+    frame.loc[0, "x"] = wild
+    with pytest.raises(lrpipe.InputError, match='"x" reaches .*--where'):
+        lrpipe.fit(frame, formula=f"y ~ {term}")
+
+
+def test_a_smooth_of_a_number_that_is_constant_so_far_adds_nothing_to_a_backtest():
+    frame = curved().assign(month=lambda rows: 3 + rows.index % 4)
+    periods = lrpipe.backtest(frame, formula="y ~ s(month) + z", time="month").periods
+    line = lrpipe.fit(frame[frame.month == 3], formula="y ~ z")
+    later = frame[frame.month == 4]
+    assert periods["rmse"][0] == pytest.approx(np.sqrt(np.mean((later.y - line.predict(later)) ** 2)), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("terms", "message"),
+    [
+        ("te(x, z, w, k=4)", "too many columns"),
+        ("s(x, z, w)", "too many columns"),
+        ("s(x, 5, k=6)", "arguments that it does not take"),
+        ("s(x, k=4) + s(x, k=9)", "Keep one"),
+        ("s(x) - 1", "needs an intercept"),
+    ],
+)
+def test_a_smooth_that_could_not_be_fitted_as_written_is_refused(terms, message):
+    with pytest.raises(lrpipe.InputError, match=message):
+        lrpipe.fit(curved(200), formula=f"y ~ {terms}")
+
+
+def test_a_category_is_tested_beside_the_common_curve():
+    frame = curved().assign(x=lambda rows: rows.x + 2 * (rows.g == "r"))
+    frame["y"] = 2 * frame.x + frame.z
+    tests = lrpipe.fit(frame, formula="y ~ s(x, by=g)").anova()
+    plain = lrpipe.fit(frame, formula="y ~ x + g").anova()
+    assert tests["p"][1] == pytest.approx(plain["p"][1], abs=0.1)
+
+
+def test_the_test_of_a_smooth_leaves_out_its_missing_values_and_needs_enough_clusters():
+    frame = curved().assign(y=lambda rows: rows.z + (rows.w > 2.5), x=lambda rows: rows.x.where(rows.w <= 2.5))
+    assert lrpipe.fit(frame, formula="y ~ s(x)").anova()["p"][0] > 0.01
+    assert lrpipe.fit(curved(), formula="y ~ s(x) + z", cluster="g").anova()["p"][0] is None
+
+
+@pytest.mark.parametrize("other", ["poly(x, 2)", "bs(x, df=5)", "log(x)", "C(site) + site:z"])
+def test_an_effect_is_the_prediction_for_one_typical_row(other):
+    frame = curved().assign(site=lambda rows: np.minimum(rows.site, 4))
+    model = lrpipe.fit(frame, formula=f"y ~ z + {other}")
+    row = pd.DataFrame({"z": [1.0], "x": frame.x.mean(), "site": 4})
+    assert model.effect("z", values=[1.0])["prediction"][0] == pytest.approx(model.predict(row)[0], rel=1e-9)

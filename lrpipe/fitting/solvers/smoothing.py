@@ -6,6 +6,7 @@ import numpy as np
 from scipy import linalg
 
 from lrpipe.arrays import Array
+from lrpipe.errors import Unlearnable, quoted
 from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solvers.solver import Smoothing, Solution, Solver
 from lrpipe.linalg.factorisation import cholesky
@@ -15,6 +16,7 @@ LONGEST_STEP = 5.0  # in the log of a strength
 FLAT = 1e-6  # a slope of the criterion, which is about one in degrees of freedom
 LEAST_RIDGE = 1e-11  # as a share of a column's sum of squares. Less is lost to rounding
 MOST_RIDGE = 1e9
+MOST_EXCESS = 3e9  # of a column's variance over what rows between the knots give
 
 
 class _Criterion(NamedTuple):
@@ -44,7 +46,9 @@ class _Likelihood:
         self._freedom = max(problem.moments.rows - whitener.shape[1], 1)
         self._dispersion = dispersion
         self._penalties = problem.basis.splines.penalties
-        self.typical = _typical_strengths(gram.diagonal()[bends], self._penalties)
+        squares = problem.weight * problem.basis.splines.usual_squares
+        # Those at which each penalty weighs as much as the rows do.
+        self.typical = (self._penalties > 0) @ squares / self._penalties.sum(axis=1)
 
     def at(self, logs: Array) -> _Criterion:
         parts = np.exp(logs)[:, None] * self._penalties  # (penalties, columns)
@@ -75,12 +79,6 @@ class _Likelihood:
         return _Criterion(value + self._freedom * np.log(left), gradient + slopes / unit, hessian + bending / unit)
 
 
-def _typical_strengths(squares: Array, penalties: Array) -> Array:
-    """Those at which each penalty weighs as much as the rows do."""
-    typical: Array = np.maximum((penalties > 0) @ squares, 1e-9 * squares.sum() + 1e-300) / penalties.sum(axis=1)
-    return typical
-
-
 def _best_strengths(likelihood: _Likelihood, start: Array | None) -> Array:
     """By Newton's method, with the Hessian made positive."""
     low, high = (np.log(likelihood.typical * share) for share in (1e3 * LEAST_RIDGE, 1e3 * MOST_RIDGE))
@@ -106,6 +104,21 @@ def _best_strengths(likelihood: _Likelihood, start: Array | None) -> Array:
         logs, here = tried, there
     strengths: Array = np.exp(logs)
     return strengths
+
+
+def refuse_wild_inputs(problem: Problem) -> None:
+    """The tails are linear, so the squares of one far value can leave no digits for all the other rows."""
+    splines = problem.basis.splines
+    excess = problem.spreads[problem.basis.bends] ** 2 / splines.usual_squares
+    for spline, start in zip(splines.each, splines.starts):
+        if excess[start : start + spline.size].max() > MOST_EXCESS:
+            ends = [(m, end[m.number]) for m in spline.margins for end in (problem.moments.low, problem.moments.high)]
+            margin, value = max(ends, key=lambda end: abs(end[1] - end[0].knots[0]) / np.ptp(end[0].knots))
+            raise Unlearnable(
+                f"{spline.name} cannot be fitted: {quoted(problem.design.numeric[margin.number].name)} reaches "
+                f"{value:.8g}, while most rows lie from {margin.knots[0]:.6g} to {margin.knots[-1]:.6g}. Leave such "
+                "rows out with --where, name a code for missing with --na-values, or smooth the logarithm."
+            )
 
 
 def solve_smooth(

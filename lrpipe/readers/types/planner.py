@@ -106,7 +106,8 @@ class _Planner:
             survey.census(doubtful, self._engine)
         columns = survey.columns()
         try:
-            design = plan_design(self._settings.columns, columns, survey.shown, summaries)
+            has_date_format = self._settings.reading.date_format is not None
+            design = plan_design(self._settings.columns, columns, survey.shown, summaries, has_date_format)
         except UnknownColumn as unknown:
             raise InputError(f"{unknown.problem} {survey.hint(unknown.name, unknown.known)}") from None
         if design.absorbed:
