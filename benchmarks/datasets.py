@@ -71,6 +71,23 @@ def with_times(rows, part, parts, in_order=True):
     return numeric(rows, seed=part).with_columns(t=np.datetime64("2021-01-01", "us") + seconds.astype("m8[s]"))
 
 
+def panel(rows, part, parts, difficult):
+    """One of several parts of a panel of ten years, with 23 people for each firm. A difficult one is barely connected."""
+    random, index = np.random.default_rng([part, 6]), np.arange(part * rows, (part + 1) * rows)
+    people = rows * parts // 10
+    firms = people // 23
+    levels = {"person": index // 10, "year": index % 10}
+    levels["firm"] = index % firms if difficult else random.integers(0, firms, rows)
+    effects = sum(
+        np.random.default_rng(count).standard_normal(count)[codes]
+        for count, codes in zip((people, 10, firms), levels.values())
+    )
+    x1 = random.standard_normal(rows) + effects / 2
+    x2 = random.standard_normal(rows)
+    y = x1 + x2 / 20 + effects + random.standard_normal(rows)
+    return pl.DataFrame({name: codes.astype("i4") for name, codes in levels.items()} | {"x1": x1, "x2": x2, "y": y})
+
+
 def files(count, make, **options):
     def write(folder):
         for i in range(count):
@@ -120,6 +137,10 @@ DATASETS = {
     "curves": files(1, lambda i: with_curves(10 * M)),
     "36 months": files(10, lambda i: with_times(10 * M, i, 10)),
     "36 months in no order": files(2, lambda i: with_times(10 * M, i, 2, in_order=False)),
+    "simple panel": files(1, lambda i: panel(10 * M, i, 1, difficult=False)),
+    "difficult panel": files(1, lambda i: panel(10 * M, i, 1, difficult=True)),
+    "100M simple panel": files(10, lambda i: panel(10 * M, i, 10, difficult=False)),
+    "100M difficult panel": files(10, lambda i: panel(10 * M, i, 10, difficult=True)),
     "50 rows": text(lambda: numeric(50, 3)),
     "2GB csv": text(lambda: numeric(9_600_000)),
     "1M csv": text(lambda: numeric(M)),

@@ -1,4 +1,4 @@
-# The peers in R: `Rscript peers.R median|huber|smooths FILE`. It prints its answer as JSON.
+# The peers in R: `Rscript peers.R median|huber|smooths|effects FILE`. It prints its answer as JSON.
 arguments <- commandArgs(trailingOnly = TRUE)
 rows <- nanoparquet::read_parquet(arguments[2])
 set.seed(0)
@@ -16,9 +16,15 @@ smooths <- function() {
   sqrt(bam(formula, data = rows, discrete = TRUE, nthreads = parallel::detectCores())$deviance / nrow(rows))
 }
 
+effects <- function() {
+  fit <- fixest::feols(y ~ x1 + x2 | person + firm + year, rows, cluster = ~firm, nthreads = parallel::detectCores())
+  c(coef(fit), fixest::se(fit))
+}
+
 answer <- switch(arguments[1],
   median = slopes(function(X, y) quantreg::rq.fit(X, y, tau = 0.5, method = "pfn")),
   huber = slopes(MASS::rlm),
-  smooths = smooths()
+  smooths = smooths(),
+  effects = effects()
 )
 cat('{"answer": [', paste(sprintf("%.17g", answer), collapse = ", "), "]}\n")

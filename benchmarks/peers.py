@@ -254,6 +254,16 @@ def sparse_cg(data, alpha):
     return {"answer": [*model.coef_[:8] / spread, np.sqrt(np.mean((model.predict(X) - y) ** 2))]}
 
 
+def pyfixest_lsmr(data):
+    import pandas as pd
+    import pyfixest
+
+    formula = "y ~ x1 + x2 | person + firm + year"
+    options = {"vcov": {"CRV1": "firm"}, "demeaner": pyfixest.LsmrDemeaner(), "copy_data": False, "lean": True}
+    fit = pyfixest.feols(formula, pd.read_parquet(data), **options)
+    return {"answer": [*fit.coef(), *fit.se()]}
+
+
 def lasso_cv(data):
     from sklearn.linear_model import LassoCV
 

@@ -192,6 +192,27 @@ def backtest():
         compare(f"`backtest`, {rows} × 20, {name}", mine, "One `fit`", lrpipe("fit", data, *Y), target)
 
 
+def _absorbing(data, *options):
+    """Its answer is the slopes, and then their errors."""
+    result = lrpipe("fit", data, "--formula", "y ~ x1 + x2 | person + firm + year", "--cluster", "firm", *options)
+    answer = [result.output[figure][name] for figure in ("coefficients", "std_errors") for name in ("x1", "x2")]
+    return replace(result, output={"answer": answer})
+
+
+def effects():
+    for name, target in (("simple", "2×, under 1 GB"), ("difficult", "15×, under 1 GB")):
+        data = f"{dataset(f'{name} panel')}/0.parquet"
+        job, mine = f"Three effects, 10M rows, {name}", _absorbing(data)
+        compare(job, mine, "fixest", in_r("effects", data), target, 1e-4)
+    compare(job, mine, "pyfixest's LSMR", peer("pyfixest_lsmr", data), "5×", 1e-4)
+
+
+def many_effects():
+    for name in ("simple", "difficult"):
+        result = _absorbing(dataset(f"100M {name} panel"), "--memory", "4GB")
+        alone(f"Three effects, 100M rows, {name}", result, "Under 4 GB; time linear")
+
+
 def family_retrain():
     first, added = _added("100M binomial", "1M binomial", "--family", "binomial")
     alone("Logistic `run`, 100M × 20", first, "Under 1 GB")
@@ -299,7 +320,7 @@ def shapes():
 
 JOBS = [exact, frameworks, categories, many_features, text, estimator, shuffle, curves, predict, gradient]
 JOBS += [online, wide, lasso, clustered, families, losses, smooths, backtest, retrain, family_retrain]
-JOBS += [checks, budget, workers, small, shapes]
+JOBS += [effects, many_effects, checks, budget, workers, small, shapes]
 
 if __name__ == "__main__":
     row("Job", "lrpipe", "Beside", "Its time", "Ratio", "Target"), row(*["---"] * 6)

@@ -235,7 +235,7 @@ def test_a_far_value_leaves_the_curve_and_the_intercept_and_gets_a_check():
 def test_a_value_that_would_swamp_the_sums_is_refused(term, wild):
     frame = curved()
     frame.loc[0, "x"] = wild
-    with pytest.raises(lrpipe.InputError, match='"x" reaches .*--where'):
+    with pytest.raises(lrpipe.InputError, match='"x" reaches .*with where'):
         lrpipe.fit(frame, formula=f"y ~ {term}")
 
 
