@@ -72,7 +72,7 @@ def with_times(rows, part, parts, in_order=True):
 
 
 def panel(rows, part, parts, difficult):
-    """One of several parts of a panel of ten years, with 23 people for each firm. A difficult one is barely connected."""
+    """One of several parts of a panel of ten years, with 23 people for each firm. A difficult one is barely linked."""
     random, index = np.random.default_rng([part, 6]), np.arange(part * rows, (part + 1) * rows)
     people = rows * parts // 10
     firms = people // 23

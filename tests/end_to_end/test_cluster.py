@@ -112,10 +112,14 @@ def test_a_cluster_on_s3_gives_the_bits_of_local_threads(store, cluster, solver)
 
 @pytest.mark.parametrize(
     "options",
-    [{"formula": "I(y > 0) ~ s(a) + poly(b, 2) + g", "family": "binomial"}, {"target": "y", "loss": "quantile"}],
+    [
+        {"formula": "I(y > 0) ~ s(a) + poly(b, 2) + g", "family": "binomial"},
+        {"target": "y", "loss": "quantile"},
+        {"formula": "y ~ a | g + bin", "derive": "bin = round(100 * b)", "cluster": "g,bin"},
+    ],
     ids=str,
 )
-def test_families_losses_and_smooths_give_the_same_bits_on_a_cluster(cluster, options):
+def test_other_models_give_the_same_bits_on_a_cluster(cluster, options):
     for i in range(2):
         write(table(170_000, i, noise=5).assign(month=i), f"data/{i}.parquet")
     data, workspace, address = os.path.abspath("data"), os.path.abspath("there"), cluster.scheduler.address

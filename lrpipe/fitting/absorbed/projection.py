@@ -5,30 +5,32 @@ On a well connected panel its diagonal is preconditioner enough. On any other, i
 """
 
 import functools
-import itertools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
 from lrpipe.arrays import Array
+from lrpipe.compute.memory import MemoryPlan
 from lrpipe.fitting.absorbed.panel import Panel
 from lrpipe.kernels import cells as kernels
 
 if TYPE_CHECKING:
     from scipy import sparse
 
+T = TypeVar("T")
 Operator = Callable[[Array], Array]  # on (levels, LANES)
 
 LANES = 4  # columns that one kernel takes together
-TOLERANCE = 1e-22  # on the preconditioned square of a residual, as a share of its column's sum of squares
-FACTORED_TOLERANCE = 1e-19  # a factor measures the error itself, and magnifies rounding
+TOLERANCE = 1e-21  # on the preconditioned square of a residual, as a share of its column's sum of squares
 TRIAL_STEPS = 5
 PROMISING = 1e-5  # if the trial has cut the residual's square so far, the diagonal goes on
 PROMISING_STEPS = 60
 MOST_STEPS = 50_000
 DAMPING = 1e-9  # makes the complement regular, for its factor
-CHUNK_CELLS = 500_000
+CHUNK_CELLS = 250_000
+TOGETHER = 4  # chunks whose results are held at once
 PRODUCTS_PER_CELL = 500  # the most work that forming the complement is worth
 FACTOR_FLOPS = 5e10
 
@@ -72,18 +74,32 @@ class _Descent:
 
 
 class _Complement:
-    def __init__(self, panel: Panel, room: int) -> None:
+    def __init__(self, panel: Panel, room: int, threads: Executor) -> None:
         """`room` is how many entries its matrix and its factor may each have."""
         self._panel = panel
+        self._threads = threads
         self._room = room
         self._diagonal = np.zeros(panel.offsets[-1])
         kernels.fill_diagonal(*panel.arguments, self._diagonal)
         self._inverse = np.divide(1, self._diagonal, out=np.zeros(len(self._diagonal)), where=self._diagonal > 0)
 
     def _by_cells(self, values: Array) -> Array:
-        out = np.zeros(values.shape)
-        kernels.add_within(*self._panel.arguments, np.ascontiguousarray(values), out)
-        return out
+        others, starts, weights = self._panel.arguments
+        values = np.ascontiguousarray(values)
+
+        def of_groups(first: int, last: int) -> Array:
+            out = np.zeros(values.shape)
+            kernels.add_within(others, starts[first : last + 1], weights, values, out)
+            return out
+
+        return functools.reduce(np.add, self._in_chunks(of_groups, max(CHUNK_CELLS, len(others) // TOGETHER + 1)))
+
+    def _in_chunks(self, function: Callable[[int, int], T], cells: int) -> Iterator[T]:
+        """Of the groups from one bound to the next. The bounds are the same with any count of threads."""
+        starts = self._panel.starts
+        bounds = np.unique(np.searchsorted(starts, [*range(0, starts[-1], cells), starts[-1]])).tolist()
+        for i in range(0, len(bounds), TOGETHER):
+            yield from self._threads.map(function, bounds[i : i + TOGETHER], bounds[i + 1 :])
 
     def _by_diagonal(self, values: Array) -> Array:
         return values * self._inverse[:, None]
@@ -93,28 +109,34 @@ class _Complement:
         """None if it would be too full."""
         from scipy import sparse
 
-        others, starts, weights = self._panel.arguments
+        others, starts, _ = self._panel.arguments
         size = len(self._diagonal)
         width = others.shape[1]
         if np.sum(np.minimum(np.diff(starts) * width, size) ** 2.0) > PRODUCTS_PER_CELL * len(others) + 1e8:
             return None
         total = sparse.csr_array((size, size))
-        bounds = np.unique(np.searchsorted(starts, [*range(0, len(others), CHUNK_CELLS), len(others)]))
-        for first, last in itertools.pairwise(bounds):
-            cells = slice(starts[first], starts[last])
-            roots = np.sqrt(weights[cells]) if len(weights) else np.ones(cells.stop - cells.start)
-            columns = others[cells].ravel()
-            ends = (starts[first : last + 1] - cells.start) * width
-            by_cell = sparse.csr_array(
-                (roots.repeat(width), columns, np.arange(0, len(columns) + 1, width)), (len(roots), size)
-            )
-            shares = roots**2 / np.sqrt(self._panel.levels[0].sums[first:last, 0]).repeat(np.diff(ends) // width)
-            by_group = sparse.csr_array((shares.repeat(width), columns.copy(), ends), (last - first, size))
-            by_group.sum_duplicates()
-            total = total + (by_cell.T.tocsr() @ by_cell - by_group.T.tocsr() @ by_group)
+        for part in self._in_chunks(self._matrix_of, CHUNK_CELLS):
+            total = total + part
             if total.nnz > self._room:
                 return None
         return total
+
+    def _matrix_of(self, first: int, last: int) -> "sparse.csr_array":
+        from scipy import sparse
+
+        others, starts, weights = self._panel.arguments
+        size = len(self._diagonal)
+        width = others.shape[1]
+        cells = slice(starts[first], starts[last])
+        roots = np.sqrt(weights[cells]) if len(weights) else np.ones(cells.stop - cells.start)
+        columns = others[cells].ravel()
+        ends = ((starts[first : last + 1] - cells.start) * width).astype(np.int32)
+        cell_ends = np.arange(0, len(columns) + 1, width, dtype=np.int32)
+        by_cell = sparse.csr_array((roots.repeat(width), columns, cell_ends), (len(roots), size))
+        shares = roots**2 / np.sqrt(self._panel.levels[0].sums[first:last, 0]).repeat(np.diff(ends) // width)
+        by_group = sparse.csr_array((shares.repeat(width), columns.copy(), ends), (last - first, size))
+        by_group.sum_duplicates()
+        return by_cell.T.tocsr() @ by_cell - by_group.T.tocsr() @ by_group
 
     @functools.cached_property
     def _factor(self) -> Operator | None:
@@ -141,7 +163,8 @@ class _Complement:
             out[order] = factor.solve(values[order])
             return out
 
-        return solve
+        # One solve would magnify the rounding that lies in the null space, where the matrix between two removes it.
+        return lambda values: solve(matrix @ solve(values))
 
     def solve(self, right: Array, squares: Array) -> _Descent:
         descent = _Descent(right, squares)
@@ -154,13 +177,13 @@ class _Complement:
             return descent
         apply = self._by_cells if self._matrix is None else self._matrix.__matmul__
         if self._factor:
-            descent.run(apply, self._factor, FACTORED_TOLERANCE, MOST_STEPS // 100)
+            descent.run(apply, self._factor, TOLERANCE, MOST_STEPS // 100)
         else:
             descent.run(apply, self._by_diagonal, TOLERANCE, MOST_STEPS)
         return descent
 
 
-def project(panel: Panel, sums: Callable[[Array], Array], squares: Array, room: int) -> Projection:
+def project(panel: Panel, sums: Callable[[Array], Array], squares: Array, plan: MemoryPlan) -> Projection:
     """`sums` gives the weighted sums of the columns from those over the basis. `squares` are their sums of squares."""
     first = panel.levels[0].sums
     means = sums(first)
@@ -174,12 +197,13 @@ def project(panel: Panel, sums: Callable[[Array], Array], squares: Array, room: 
     kernels.add_group_values(*panel.arguments, means, right)
     right = -right
     left = np.maximum(squares - explained.diagonal(), 1e-6 * squares)
-    complement = _Complement(panel, room)
     descents = []
-    for start in range(0, len(left), LANES):
-        own = slice(start, start + LANES)
-        spare = (0, LANES - len(left[own]))
-        descents.append(complement.solve(np.pad(right[:, own], ((0, 0), spare)), np.pad(left[own], spare)))
+    with ThreadPoolExecutor(min(plan.threads, TOGETHER)) as threads:
+        complement = _Complement(panel, plan.sparse_entries, threads)
+        for start in range(0, len(left), LANES):
+            own = slice(start, start + LANES)
+            spare = (0, LANES - len(left[own]))
+            descents.append(complement.solve(np.pad(right[:, own], ((0, 0), spare)), np.pad(left[own], spare)))
     solution = np.hstack([each.solution for each in descents])[:, : len(left)].copy()
     residual = np.hstack([each.residual for each in descents])[:, : len(left)]
     further = right.T @ solution + solution.T @ residual  # whose error is the square of the solution's

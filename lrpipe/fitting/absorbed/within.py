@@ -38,9 +38,7 @@ def solve_within(problem: Problem, dataset: Dataset) -> Within:
     products = problem.products(moments, columns)
     with progress.activity("Absorbing effects", None):
         panel = Panel.of(moments.absorbed)
-        projection = project(
-            panel, lambda sums: sums @ centring, products.diagonal(), dataset.engine.plan.sparse_entries
-        )
+        projection = project(panel, lambda sums: sums @ centring, products.diagonal(), dataset.engine.plan)
         singletons = panel.singletons(basis.target)
 
     # A term that is left as rounding must not seem to be a column of its own.
