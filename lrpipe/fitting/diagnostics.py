@@ -48,7 +48,7 @@ def review(problem: Problem, sample: Block | None, settings: Settings) -> list[s
 def _other_family(problem: Problem, sample: Block) -> list[str]:
     design = problem.design
     low, high = (ends[sample.layout.target] for ends in (problem.moments.low, problem.moments.high))
-    if not design.family.is_squared or low != 0 or len(sample) < 30 or (sample.target % 1).any():
+    if not design.family.is_squared or design.absorbed or low != 0 or len(sample) < 30 or (sample.target % 1).any():
         return []
     if high == 1:
         return [f"{design.target.name} is yes or no, so a line can predict below 0 or above 1. Pass --family binomial."]

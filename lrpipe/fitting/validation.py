@@ -18,6 +18,7 @@ from lrpipe.fitting.solve import solve
 from lrpipe.fitting.solvers.exact import is_ill_conditioned
 from lrpipe.fitting.solvers.solver import Solver
 from lrpipe.fitting.working import Expansion
+from lrpipe.linalg.factorisation import ALIASED
 from lrpipe.linalg.linear import Linear
 from lrpipe.model.fitted import Fitted
 from lrpipe.model.record import CrossValidation
@@ -90,6 +91,8 @@ def validate(model: Fitted, dataset: Dataset, expansion: Expansion | None) -> Cr
     """The cross-validated score of the model that was fitted to `dataset`. None unless its moments are complete."""
     if not dataset.moments.complete:
         return None
+    if model.absorption and model.rmse < ALIASED * model.predictor.spread[model.linear.basis.target]:
+        return None  # sums by level have no digits left for such residuals
     solver = Solver(Solving(solver="exact"), model.penalty, strengths=np.array(model.strengths), keeps_strengths=True)
     if expansion is None:
         folds = dataset.summary(needs_roots(dataset, model.penalty))

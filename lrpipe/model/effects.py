@@ -177,7 +177,9 @@ def effect(
     columns = {grid.resolve(other): pl.Series([value] * len(along)) for other, value in at.items()} | {name: along}
     block = Encoder(grid.design(list(columns)), grid.batch(columns), labelled=False).block
     scale = scale or ("original" if model.smearing else None)
-    band = Predicting(model, level if model.inference else None, scale).band(block)
+    # Only classical errors say how well the average of absorbed effects is known.
+    has_band = model.inference is not None and (model.inference.kind == "classical" or not model.absorption)
+    band = Predicting(model, level if has_band else None, scale).band(block)
     if grid.is_time(name) and values is None:
         along = pl.from_epoch(along.cast(pl.Int64))
     heading = f"{name} (feature)" if name in band else name

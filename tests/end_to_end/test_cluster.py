@@ -125,6 +125,7 @@ def test_other_models_give_the_same_bits_on_a_cluster(cluster, options):
     data, workspace, address = os.path.abspath("data"), os.path.abspath("there"), cluster.scheduler.address
     there, here = run(data, workspace, scheduler=address, **options), run(data, **options)
     assert same_bits(there, here) and there["backtest"] == here["backtest"]
+    options = options | {"cluster": None}
     backtests = (lrpipe.backtest(data, time="month", scheduler=each, **options) for each in (address, None))
     assert next(backtests).to_dict() == next(backtests).to_dict()
 

@@ -2,14 +2,14 @@
 
 import functools
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from lrpipe.arrays import Array
 from lrpipe.data.dataset import Dataset
-from lrpipe.data.reducers import Mapped, Reducer, Together
+from lrpipe.data.reducers import Mapped, Together
 from lrpipe.errors import Unlearnable, counted, listed
+from lrpipe.fitting.absorbed.rows import Products, Scores
 from lrpipe.fitting.absorbed.within import Within, solve_within
 from lrpipe.fitting.clusters import ClusterSums, Nesting, combined, positive_root
 from lrpipe.fitting.diagnostics import importance_of
@@ -19,67 +19,14 @@ from lrpipe.fitting.predictor import make_predictor
 from lrpipe.fitting.problem import Problem
 from lrpipe.fitting.solvers.solver import Solver
 from lrpipe.kernels.keys import add_rows_at
-from lrpipe.linalg.absorbed import Effect
-from lrpipe.linalg.basis import Basis
 from lrpipe.linalg.block import Block
 from lrpipe.model.fitted import Absorption, Inference
-
-SLICE_CELLS = 200_000
-
-
-@dataclass(frozen=True, eq=False)
-class _Scores:
-    """Turns rows into their scores: weight × residual × what the effects leave of each term. Singletons go."""
-
-    basis: Basis
-    terms: Array  # (columns of the basis, terms + 1): the centred terms but the intercept, and the target
-    effects: tuple[Effect, ...]
-    parts: list[Array]  # for each effect (levels, terms + 1)
-    singletons: list[Array]
-    beta: Array  # (terms + 1,), with -1 for the target
-
-    def __call__(self, block: Block) -> Block:
-        places = [each.places(block, column) for each, column in zip(self.effects, block.layout.effects)]
-        left = np.empty((len(block), len(self.beta)))
-        step = max(1, SLICE_CELLS // self.basis.size)
-        for start in range(0, len(block), step):
-            left[start : start + step] = self.basis.expand(block.slice(start, start + step)) @ self.terms
-        for parts, own in zip(self.parts, places):
-            left -= parts.take(own, axis=0)
-        scores = left[:, :-1] * (left @ self.beta * block.weights_or_ones())[:, None]
-        scored = Block(block.layout, (scores,), block.codes, block.labels)
-        alone = [is_gone[own] for is_gone, own in zip(self.singletons, places) if is_gone.any()]
-        return scored.take(np.flatnonzero(~np.any(alone, axis=0))) if alone else scored
-
-
-class _Products(Reducer[Array]):
-    def of(self, block: Block) -> Array:
-        products: Array = block.values.T @ block.values
-        return products
-
-    def merge(self, states: list[Array]) -> Array:
-        return sum(states[1:], states[0])
 
 
 def _sums_by_code(block: Block, codes: Array, count: int) -> Array:
     sums = np.zeros((count, block.values.shape[1]))
     add_rows_at(np.ascontiguousarray(block.values), codes, sums)
     return sums
-
-
-def _scores_of(within: Within) -> _Scores:
-    problem = within.problem
-    linear = within.solution.linear
-    terms = np.eye(problem.basis.size)[:, within.columns]
-    terms[0] = -problem.centres[within.columns]
-    return _Scores(
-        problem.basis,
-        terms,
-        linear.effects,
-        within.projection.effects,
-        within.singletons.levels,
-        linear.theta[within.columns],
-    )
 
 
 def _covariance(within: Within, dataset: Dataset, solver: Solver, rows: int, levels: list[int]) -> Covariance:
@@ -95,17 +42,16 @@ def _covariance(within: Within, dataset: Dataset, solver: Solver, rows: int, lev
     if not design.cluster and solver.options.errors == "classical":
         return Covariance("classical", classical, freedom, unknown, [])
     bread = factorisation.whitener[1:] @ factorisation.whitener[1:].T
+    scores = Scores(within.demeaning, within.singletons.levels, within.solution.linear.theta[within.columns])
     if design.cluster:
         sums = ClusterSums(_sums_by_code, dataset.engine.plan)
-        ways, nested = dataset.reduce(
-            "Clustered errors", Mapped(_scores_of(within), Together([sums, Nesting.among(design)]))
-        )
+        ways, nested = dataset.reduce("Clustered errors", Mapped(scores, Together([sums, Nesting.among(design)])))
         meat, clusters = combined(ways, design.clusters, lambda table: table.T @ table)
         counted_levels = sum(count - 1 for e, count in enumerate(levels) if not Nesting.is_nested(nested, e))
         meat *= clusters / (clusters - 1) * (rows - 1) / (rows - rank - counted_levels)
         freedom = clusters - 1
     else:
-        meat = dataset.reduce("Robust errors", Mapped(_scores_of(within), _Products())) * rows / freedom
+        meat = dataset.reduce("Robust errors", Mapped(scores, Products())) * rows / freedom
     slopes, checks = positive_root(bread @ meat @ bread, len(design.clusters))
     root = np.pad(slopes, ((1, 0), (1, 0)))
     root[0, 0] = np.linalg.norm(classical[0])
@@ -140,9 +86,9 @@ def _inference(
 
 def _checks(problem: Problem, within: Within) -> list[str]:
     checks = []
-    if not within.projection.converged:
+    if not within.converged:
         checks.append(
-            f"The effects have not converged in {counted(within.projection.steps, 'step')}, so the estimates are "
+            f"The effects have not converged in {counted(within.steps, 'step')}, so the estimates are "
             "rough. Raise --memory, which makes room for a sparse factor, or absorb fewer effects."
         )
     explained = np.intersect1d(within.solution.aliased, problem.factorisation.kept)
@@ -169,8 +115,8 @@ def fit_absorbed(problem: Problem, dataset: Dataset, solver: Solver) -> Estimate
         levels={each.name: int((~gone).sum()) for each, gone in zip(problem.design.absorbed, alone.levels)},
         singletons=alone.rows,
         weight=weight,
-        within_r2=float(1 - solution.residual_squares / left) if left > 1e-12 * total else None,
-        converged=within.projection.converged,
+        within_r2=float(1 - solution.residual_squares / left) if left > 1e-20 * total else None,
+        converged=within.converged,
     )
     predictor, origin = make_predictor(problem, solution.linear)
     infer = functools.partial(_inference, within, dataset, solver, origin, absorption, float(total))

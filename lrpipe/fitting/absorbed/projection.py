@@ -28,7 +28,9 @@ TRIAL_STEPS = 5
 PROMISING = 1e-5  # if the trial has cut the residual's square so far, the diagonal goes on
 PROMISING_STEPS = 60
 MOST_STEPS = 50_000
-DAMPING = 1e-9  # makes the complement regular, for its factor
+# The complement is singular, and rounding leaves some of a column in its null space, where descent would diverge.
+RIDGE = 1e-13  # of each level's weight
+DAMPING = 1e-9  # of the diagonal, for the factor alone
 CHUNK_CELLS = 250_000
 TOGETHER = 4  # chunks whose results are held at once
 PRODUCTS_PER_CELL = 500  # the most work that forming the complement is worth
@@ -52,12 +54,12 @@ class _Descent:
         self.steps = 0
         self.converged = False
 
-    def run(self, apply: Operator, precondition: Operator, tolerance: float, steps: int) -> float:
+    def run(self, apply: Operator, precondition: Operator, steps: int) -> float:
         """Returns the most that is left of a column's preconditioned square, as a share of where it began."""
         direction = precondition(self.residual)
         first = size = np.einsum("ij,ij->j", direction, self.residual)
         for _ in range(steps):
-            if not (is_open := size > tolerance * self._squares).any():
+            if not (is_open := size > TOLERANCE * self._squares).any():
                 break
             bent = apply(direction)
             curvature = np.einsum("ij,ij->j", direction, bent)
@@ -69,8 +71,8 @@ class _Descent:
             before, size = size, np.einsum("ij,ij->j", steepest, self.residual)
             direction = steepest + np.divide(size, before, out=np.zeros(LANES), where=is_open) * direction
             self.steps += 1
-        self.converged = bool((size <= tolerance * self._squares).all())
-        return float(np.max(size / np.maximum(first, 1e-300)))
+        self.converged = bool((size <= TOLERANCE * self._squares).all())
+        return float(np.max(size / np.maximum(first, 1e-300), where=size > TOLERANCE * self._squares, initial=0))
 
 
 class _Complement:
@@ -81,7 +83,8 @@ class _Complement:
         self._room = room
         self._diagonal = np.zeros(panel.offsets[-1])
         kernels.fill_diagonal(*panel.arguments, self._diagonal)
-        self._inverse = np.divide(1, self._diagonal, out=np.zeros(len(self._diagonal)), where=self._diagonal > 0)
+        self._ridge = RIDGE * np.concatenate([each.sums[:, 0] for each in panel.levels[1:]])
+        self._inverse = (self._diagonal > 0) / (self._diagonal + self._ridge)
 
     def _by_cells(self, values: Array) -> Array:
         others, starts, weights = self._panel.arguments
@@ -102,7 +105,8 @@ class _Complement:
             yield from self._threads.map(function, bounds[i : i + TOGETHER], bounds[i + 1 :])
 
     def _by_diagonal(self, values: Array) -> Array:
-        return values * self._inverse[:, None]
+        scaled: Array = values * self._inverse[:, None]
+        return scaled
 
     @functools.cached_property
     def _matrix(self) -> "sparse.csr_array | None":
@@ -151,7 +155,7 @@ class _Complement:
         is_hub = degrees > max(100, 10 * np.median(degrees))  # such as a year. Those go last
         plain = used[~is_hub]
         order = np.append(plain[csgraph.reverse_cuthill_mckee(matrix[plain][:, plain], True)], used[is_hub])
-        ordered = matrix[order][:, order] + sparse.diags_array(DAMPING * self._diagonal[order])
+        ordered = matrix[order][:, order] + sparse.diags_array((DAMPING * self._diagonal + self._ridge)[order])
         widths = np.arange(len(order)) - np.minimum.reduceat(ordered.indices, ordered.indptr[:-1])
         heights = np.cumsum(np.bincount(np.arange(len(order)) - widths, minlength=len(order)) - 1)
         if widths.sum() > self._room or heights @ heights.astype(np.float64) > FACTOR_FLOPS:
@@ -166,20 +170,22 @@ class _Complement:
         # One solve would magnify the rounding that lies in the null space, where the matrix between two removes it.
         return lambda values: solve(matrix @ solve(values))
 
+    def _ridged(self, apply: Operator) -> Operator:
+        return lambda values: apply(values) + self._ridge[:, None] * values
+
     def solve(self, right: Array, squares: Array) -> _Descent:
         descent = _Descent(right, squares)
-        if (
-            "_matrix" not in vars(self)
-            and descent.run(self._by_cells, self._by_diagonal, TOLERANCE, TRIAL_STEPS) < PROMISING
-        ):
-            descent.run(self._by_cells, self._by_diagonal, TOLERANCE, PROMISING_STEPS)
-        if descent.converged:
-            return descent
-        apply = self._by_cells if self._matrix is None else self._matrix.__matmul__
-        if self._factor:
-            descent.run(apply, self._factor, TOLERANCE, MOST_STEPS // 100)
-        else:
-            descent.run(apply, self._by_diagonal, TOLERANCE, MOST_STEPS)
+        apply = self._ridged(self._by_cells)
+        is_first = "_matrix" not in vars(self)
+        if is_first and descent.run(apply, self._by_diagonal, TRIAL_STEPS) < PROMISING:
+            descent.run(apply, self._by_diagonal, PROMISING_STEPS)
+        if not descent.converged and self._matrix is not None:
+            apply = self._ridged(self._matrix.__matmul__)
+            if self._factor:
+                descent.run(apply, self._factor, MOST_STEPS // 100)
+        if not descent.converged:
+            descent.run(apply, self._by_diagonal, MOST_STEPS)
+        descent.residual += self._ridge[:, None] * descent.solution
         return descent
 
 
@@ -196,7 +202,7 @@ def project(panel: Panel, sums: Callable[[Array], Array], squares: Array, plan: 
     right = -np.concatenate([sums(each.sums) for each in panel.levels[1:]])
     kernels.add_group_values(*panel.arguments, means, right)
     right = -right
-    left = np.maximum(squares - explained.diagonal(), 1e-6 * squares)
+    left = np.maximum(squares - explained.diagonal(), 1e-3 * squares)
     descents = []
     with ThreadPoolExecutor(min(plan.threads, TOGETHER)) as threads:
         complement = _Complement(panel, plan.sparse_entries, threads)
