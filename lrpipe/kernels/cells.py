@@ -51,32 +51,31 @@ def add_level_values(others: Array, starts: Array, weights: Array, values: Array
 @exact_kernel(1000)
 def add_within(others: Array, starts: Array, weights: Array, values: Array, out: Array) -> None:
     """Sum `values` (levels, 4) in each cell, take off its group's mean, and add that to its levels in `out`."""
+    sums = np.empty((np.diff(starts).max(), 4))
     for g in range(len(starts) - 1):
+        cells = range(np.uint64(starts[g]), np.uint64(starts[g + 1]))
         total = m0 = m1 = m2 = m3 = 0.0
-        for c in range(starts[g], starts[g + 1]):
+        for i, c in enumerate(cells):
+            s0 = s1 = s2 = s3 = 0.0
+            for e in range(others.shape[1]):
+                level = np.uint32(others[c, e])
+                s0, s1 = s0 + values[level, 0], s1 + values[level, 1]
+                s2, s3 = s2 + values[level, 2], s3 + values[level, 3]
+            sums[i, 0], sums[i, 1], sums[i, 2], sums[i, 3] = s0, s1, s2, s3
             weight = weights[c] if len(weights) else 1.0
             total += weight
-            for e in range(others.shape[1]):
-                level = np.uint32(others[c, e])
-                m0, m1 = m0 + weight * values[level, 0], m1 + weight * values[level, 1]
-                m2, m3 = m2 + weight * values[level, 2], m3 + weight * values[level, 3]
-        for c in range(starts[g], starts[g + 1]):
+            m0, m1, m2, m3 = m0 + weight * s0, m1 + weight * s1, m2 + weight * s2, m3 + weight * s3
+        m0, m1, m2, m3 = m0 / total, m1 / total, m2 / total, m3 / total
+        for i, c in enumerate(cells):
             weight = weights[c] if len(weights) else 1.0
-            s0, s1, s2, s3 = -m0 / total, -m1 / total, -m2 / total, -m3 / total
+            s0, s1 = weight * (sums[i, 0] - m0), weight * (sums[i, 1] - m1)
+            s2, s3 = weight * (sums[i, 2] - m2), weight * (sums[i, 3] - m3)
             for e in range(others.shape[1]):
                 level = np.uint32(others[c, e])
-                s0, s1, s2, s3 = (
-                    s0 + values[level, 0],
-                    s1 + values[level, 1],
-                    s2 + values[level, 2],
-                    s3 + values[level, 3],
-                )
-            for e in range(others.shape[1]):
-                level = np.uint32(others[c, e])
-                out[level, 0] += weight * s0
-                out[level, 1] += weight * s1
-                out[level, 2] += weight * s2
-                out[level, 3] += weight * s3
+                out[level, 0] += s0
+                out[level, 1] += s1
+                out[level, 2] += s2
+                out[level, 3] += s3
 
 
 @exact_kernel(3000)

@@ -60,3 +60,24 @@ def add_rows_at(rows: Array, places: Array, out: Array) -> None:
     for i in range(len(places)):
         for j in range(rows.shape[1]):
             out[places[i], j] += rows[i, j]
+
+
+@exact_kernel(2000)
+def subtract_rows_at(places: Array, rows: Array, out: Array) -> None:
+    """Row i of `out` loses the row of `rows` at place i."""
+    for i in range(len(places)):
+        for j in range(rows.shape[1]):
+            out[i, j] -= rows[places[i], j]
+
+
+@exact_kernel(0)
+def number_in_order(offsets: Array, table: Array, codes: Array, firsts: Array) -> int:
+    """Number the distinct `offsets` into `table`, which is all 0, and count them. `firsts` gets their first rows."""
+    count = 0
+    for i in range(len(offsets)):
+        if table[offsets[i]] == 0:
+            firsts[count] = i
+            count += 1
+            table[offsets[i]] = count
+        codes[i] = table[offsets[i]] - 1
+    return count

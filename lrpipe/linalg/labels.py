@@ -11,12 +11,27 @@ import polars as pl
 from lrpipe import limits
 from lrpipe.arrays import Array
 from lrpipe.errors import InputError
-from lrpipe.kernels.keys import fill_keys
+from lrpipe.kernels.keys import fill_keys, number_in_order
 from lrpipe.kernels.sampling import hash_text
+
+MANY_VALUES = 100_000  # from so many integers, a table by value pays for loading its kernel
+SPARSEST = 4  # entries of that table for each value
 
 
 def factorise(values: pl.Series) -> tuple[Array, pl.Series]:
     """A code for each value, and the distinct values in order of first appearance."""
+    if (
+        len(values) >= MANY_VALUES
+        and values.dtype.is_integer()
+        and values.dtype != pl.Int128
+        and not values.null_count()
+    ):
+        numbers = values.to_numpy()
+        least = numbers.min()
+        if (span := int(numbers.max()) - int(least)) < min(SPARSEST * len(values), np.iinfo(numbers.dtype).max):
+            codes, firsts = np.empty(len(values), np.int32), np.empty(len(values), np.uint32)
+            count = number_in_order((numbers - least).astype(np.uint32), np.zeros(span + 1, np.int32), codes, firsts)
+            return codes, values.gather(firsts[:count])
     encoded = values.rechunk().to_arrow().dictionary_encode("encode")
     return np.from_dlpack(encoded.indices), pl.Series(encoded.dictionary)
 

@@ -23,7 +23,7 @@ T = TypeVar("T")
 Operator = Callable[[Array], Array]  # on (levels, LANES)
 
 LANES = 4  # columns that one kernel takes together
-TOLERANCE = 1e-21  # on the preconditioned square of a residual, as a share of its column's sum of squares
+TOLERANCE = 1e-19  # on the preconditioned square of a residual, as a share of its column's sum of squares
 TRIAL_STEPS = 5
 PROMISING = 1e-5  # if the trial has cut the residual's square so far, the diagonal goes on
 PROMISING_STEPS = 60
@@ -202,7 +202,7 @@ def project(panel: Panel, sums: Callable[[Array], Array], squares: Array, plan: 
     right = -np.concatenate([sums(each.sums) for each in panel.levels[1:]])
     kernels.add_group_values(*panel.arguments, means, right)
     right = -right
-    left = np.maximum(squares - explained.diagonal(), 1e-3 * squares)
+    left = np.maximum(squares - explained.diagonal(), 1e-5 * squares)
     descents = []
     with ThreadPoolExecutor(min(plan.threads, TOGETHER)) as threads:
         complement = _Complement(panel, plan.sparse_entries, threads)

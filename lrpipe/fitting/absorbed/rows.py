@@ -6,11 +6,12 @@ import numpy as np
 
 from lrpipe.arrays import Array
 from lrpipe.data.reducers import Reducer
+from lrpipe.kernels.keys import subtract_rows_at
 from lrpipe.linalg.absorbed import Effect
 from lrpipe.linalg.basis import Basis
 from lrpipe.linalg.block import Block
 
-SLICE_CELLS = 200_000
+SLICE_CELLS = 60_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,7 @@ class Demeaning:
             rows = slice(start, start + step)
             left[rows] = self.basis.expand(block.slice(start, start + step)) @ self.terms
             for parts, own in zip(self.parts, places):
-                left[rows] -= parts.take(own[rows], axis=0)
+                subtract_rows_at(own[rows], parts, left[rows])
         return left
 
     def __call__(self, block: Block) -> Block:
