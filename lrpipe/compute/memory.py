@@ -15,7 +15,8 @@ LIBRARY_BYTES = 300 * MB  # the interpreter with NumPy, numba, Polars and Arrow 
 PREFECT_BYTES = 180 * MB
 TASK_BYTES = 150 * MB  # for a task that gives no estimate of its own
 CHUNK_TASK_BYTES = 50 * MB  # for one that reads a chunk of stored rows
-ABSORBING_BYTES = 100 * MB
+ABSORBING_BYTES = 130 * MB
+ABSORBING_TASK_BYTES = 230 * MB  # for the tasks that read beside a large state
 LEVEL_BYTES = 400  # in a task: the label, its hash tables and its sums
 OPEN_PAGE_BYTES = 40 << 20  # the most that Parquet's decoder may have open, over all columns
 GRADIENT_COLUMNS = 800  # complete moments of this many fit the least memory that any job is given
@@ -60,6 +61,12 @@ def reduced_bytes(rows: int, dense_columns: int) -> int:
 def _moment_bytes(columns: int, folded: bool) -> int:
     """The Gram matrices that are alive at once."""
     return 8 * (28 if folded else 12) * columns**2
+
+
+def _absorbing_bytes(level_bytes: int, cell_bytes: int, folded: bool) -> int:
+    """Cells are kept as they came, and once more in order. Sums by level are merged, and then solved for."""
+    state = (4 if folded else 2) * cell_bytes + (8 if folded else 3) * level_bytes
+    return state + ABSORBING_BYTES + min(state, ABSORBING_TASK_BYTES)
 
 
 def memory_for_moments(columns: int, folded: bool) -> str:
@@ -138,10 +145,10 @@ class MemoryPlan:
                 "Raise --memory, or pass --errors robust instead."
             )
 
-    def require_absorbed(self, level_bytes: int, cell_bytes: int, folded: bool) -> None:
-        """Cells are kept as they came, and once more in order. Sums by level are merged, and then solved for."""
-        needed = (4 if folded else 2) * cell_bytes + (8 if folded else 3) * level_bytes
-        self.require(needed + ABSORBING_BYTES, "Absorbing these effects")
+    def require_absorbed(self, level_bytes: int, most_level_bytes: int, cell_bytes: int, folded: bool) -> None:
+        """It is refused for the levels seen so far, with a figure that has room for the most that may come."""
+        if _absorbing_bytes(level_bytes, cell_bytes, folded) > self._spare:
+            self.require(_absorbing_bytes(most_level_bytes, cell_bytes, folded), "Absorbing these effects")
 
     @property
     def sparse_entries(self) -> int:

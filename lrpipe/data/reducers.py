@@ -53,7 +53,8 @@ class Budget(NamedTuple):
     def check(self, sums: LevelSums, rows: int) -> None:
         growth = max(1.0, self.rows / rows)
         cell_bytes = sum(each.nbytes for each in sums.cells) * (growth if rows >= TELLING_ROWS else 1)
-        self.plan.require_absorbed(sum(each.nbytes for each in sums.levels), int(cell_bytes), self.folded)
+        level_bytes = sum(each.nbytes for each in sums.levels)
+        self.plan.require_absorbed(level_bytes, int(level_bytes * growth), int(cell_bytes), self.folded)
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,13 @@ class _Descent:
         return float(np.max(size / np.maximum(first, 1e-300), where=size > TOLERANCE * self._squares, initial=0))
 
 
+def _summed(parts: "list[sparse.coo_array]") -> "sparse.csr_array":
+    from scipy import sparse
+
+    data, rows, columns = (np.concatenate(each) for each in zip(*((part.data, *part.coords) for part in parts)))
+    return sparse.csr_array((data, (rows, columns)), parts[0].shape)
+
+
 class _Complement:
     def __init__(self, panel: Panel, room: int, threads: Executor) -> None:
         """`room` is how many entries its matrix and its factor may each have."""
@@ -95,11 +102,11 @@ class _Complement:
             kernels.add_within(others, starts[first : last + 1], weights, values, out)
             return out
 
-        return functools.reduce(np.add, self._in_chunks(of_groups, max(CHUNK_CELLS, len(others) // TOGETHER + 1)))
+        cells = max(CHUNK_CELLS, len(others) // TOGETHER + 1)
+        return functools.reduce(np.add, self._in_chunks(of_groups, starts, cells))
 
-    def _in_chunks(self, function: Callable[[int, int], T], cells: int) -> Iterator[T]:
+    def _in_chunks(self, function: Callable[[int, int], T], starts: Array, cells: int) -> Iterator[T]:
         """Of the groups from one bound to the next. The bounds are the same with any count of threads."""
-        starts = self._panel.starts
         bounds = np.unique(np.searchsorted(starts, [*range(0, starts[-1], cells), starts[-1]])).tolist()
         for i in range(0, len(bounds), TOGETHER):
             yield from self._threads.map(function, bounds[i : i + TOGETHER], bounds[i + 1 :])
@@ -118,29 +125,37 @@ class _Complement:
         width = others.shape[1]
         if np.sum(np.minimum(np.diff(starts) * width, size) ** 2.0) > PRODUCTS_PER_CELL * len(others) + 1e8:
             return None
-        total = sparse.csr_array((size, size))
-        for part in self._in_chunks(self._matrix_of, CHUNK_CELLS):
-            total = total + part
-            if total.nnz > self._room:
-                return None
-        return total
+        # Groups that begin with the same level tend to share others, so chunks in that order give small parts.
+        order = np.argsort(others[starts[:-1], 0], kind="stable")
+        ordered_starts = np.append(0, np.cumsum(np.diff(starts)[order]))
+        parts = [sparse.coo_array((size, size))]
+        for part in self._in_chunks(lambda first, last: self._part(order[first:last]), ordered_starts, CHUNK_CELLS):
+            parts.append(part)
+            if sum(each.nnz for each in parts[1:]) > parts[0].nnz + CHUNK_CELLS:
+                parts = [_summed(parts).tocoo(copy=False)]
+                if parts[0].nnz > self._room:
+                    return None
+        total = _summed(parts)
+        return total if total.nnz <= self._room else None
 
-    def _matrix_of(self, first: int, last: int) -> "sparse.csr_array":
+    def _part(self, groups: Array) -> "sparse.coo_array":
+        """What these groups add to the matrix."""
         from scipy import sparse
 
         others, starts, weights = self._panel.arguments
         size = len(self._diagonal)
         width = others.shape[1]
-        cells = slice(starts[first], starts[last])
-        roots = np.sqrt(weights[cells]) if len(weights) else np.ones(cells.stop - cells.start)
-        columns = others[cells].ravel()
-        ends = ((starts[first : last + 1] - cells.start) * width).astype(np.int32)
+        counts = starts[groups + 1] - starts[groups]
+        ends = np.append(0, np.cumsum(counts)).astype(np.int32)
+        cells = np.arange(ends[-1]) + (starts[groups] - ends[:-1]).repeat(counts)
+        roots = np.sqrt(weights[cells]) if len(weights) else np.ones(len(cells))
+        columns = others.take(cells, axis=0).ravel()
         cell_ends = np.arange(0, len(columns) + 1, width, dtype=np.int32)
-        by_cell = sparse.csr_array((roots.repeat(width), columns, cell_ends), (len(roots), size))
-        shares = roots**2 / np.sqrt(self._panel.levels[0].sums[first:last, 0]).repeat(np.diff(ends) // width)
-        by_group = sparse.csr_array((shares.repeat(width), columns.copy(), ends), (last - first, size))
+        by_cell = sparse.csr_array((roots.repeat(width), columns, cell_ends), (len(cells), size))
+        shares = roots**2 / np.sqrt(self._panel.levels[0].sums[groups, 0]).repeat(counts)
+        by_group = sparse.csr_array((shares.repeat(width), columns.copy(), ends * width), (len(groups), size))
         by_group.sum_duplicates()
-        return by_cell.T.tocsr() @ by_cell - by_group.T.tocsr() @ by_group
+        return (by_cell.T.tocsr() @ by_cell - by_group.T.tocsr() @ by_group).tocoo()
 
     @functools.cached_property
     def _factor(self) -> Operator | None:
@@ -202,6 +217,7 @@ def project(panel: Panel, sums: Callable[[Array], Array], squares: Array, plan: 
     right = -np.concatenate([sums(each.sums) for each in panel.levels[1:]])
     kernels.add_group_values(*panel.arguments, means, right)
     right = -right
+    del means  # to make room for a factor
     left = np.maximum(squares - explained.diagonal(), 1e-5 * squares)
     descents = []
     with ThreadPoolExecutor(min(plan.threads, TOGETHER)) as threads:
@@ -213,7 +229,8 @@ def project(panel: Panel, sums: Callable[[Array], Array], squares: Array, plan: 
     solution = np.hstack([each.solution for each in descents])[:, : len(left)].copy()
     residual = np.hstack([each.residual for each in descents])[:, : len(left)]
     further = right.T @ solution + solution.T @ residual  # whose error is the square of the solution's
-    means *= first[:, :1]
+    del complement
+    means = sums(first)
     kernels.add_level_values(*panel.arguments, -solution, means)
     means /= first[:, :1]
     steps = max(each.steps for each in descents)
