@@ -1,4 +1,4 @@
-"""Prints the table of docs/benchmarks.md: `python run.py [JOB...]`. It needs about 45 GB of disk and 20 GB of memory.
+"""Prints the table of docs/benchmarks.md: `python run.py [JOB...]`. It needs about 85 GB of disk and 20 GB of memory.
 
 The generated data is deleted at the end, unless LRPIPE_BENCH_FOLDER names a folder to keep it in.
 """

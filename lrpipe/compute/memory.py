@@ -97,11 +97,13 @@ class MemoryPlan:
         self.peak = self._fixed  # the most that it has allowed so far
         self.require(TASK_BYTES)
 
-    def require(self, task_bytes: int, purpose: str = "This job") -> None:
+    def require(self, task_bytes: int, purpose: str = "This job", doubt: str = "") -> None:
         """Refuse unless one task of this size fits."""
         if task_bytes > self._spare:
             needed = math.ceil((self._fixed + task_bytes) / (10 * MB)) * 10
-            raise InputError(f"{purpose} needs {needed:,} MB, and --memory is {self.memory}. Pass --memory {needed}MB.")
+            raise InputError(
+                f"{purpose} needs {doubt}{needed:,} MB, and --memory is {self.memory}. Pass --memory {needed}MB."
+            )
 
     def plan_model(self, numeric: int, levels: int, block_cells: int, limit: int, folded: bool) -> None:
         """Refuse a model whose tasks cannot fit, and count its moments toward each later task."""
@@ -147,8 +149,10 @@ class MemoryPlan:
 
     def require_absorbed(self, level_bytes: int, most_level_bytes: int, cell_bytes: int, folded: bool) -> None:
         """It is refused for the levels seen so far, with a figure that has room for the most that may come."""
-        if _absorbing_bytes(level_bytes, cell_bytes, folded) > self._spare:
-            self.require(_absorbing_bytes(most_level_bytes, cell_bytes, folded), "Absorbing these effects")
+        least, most = (_absorbing_bytes(each, cell_bytes, folded) for each in (level_bytes, most_level_bytes))
+        if least > self._spare:
+            doubt = f"at least {(self._fixed + least) // MB:,} MB and, if new levels keep coming, " * (most > least)
+            self.require(most, "Absorbing these effects", doubt)
 
     @property
     def sparse_entries(self) -> int:
