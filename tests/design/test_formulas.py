@@ -49,7 +49,7 @@ def test_a_name_is_removed_whatever_its_case_and_a_power_is_remarked_on():
         ("y ~ a b", "lacks a \\+"),
         ("y ~ a +", "lacks a term"),
         ("y ~ log(a", "never closes"),
-        ("y ~ a | g", 'holds "\\|"'),
+        ("y ~ a + (b | g)", "effects to absorb"),
         ("y ~ (a - 1) * g", "inside brackets"),
         ("y ~ C('g')", "names no column"),
         ("y ~ lgo(a)", 'Did you mean "log"'),
