@@ -29,17 +29,15 @@ class ClusterSums(Reducer[dict[Way, Keyed]]):
         block.check_codes(block.labels.sizes)
         columns = [Groups.of(block, block.layout.cluster + c) for c in range(block.layout.clustered)]
         ways = (way for size in range(len(columns)) for way in itertools.combinations(range(len(columns)), size + 1))
+        width = self.sums_by_code(block.slice(0, 0), np.empty(0, np.int32), 0).shape[1]
         sums = {}
         for way in ways:
             groups = functools.reduce(Groups.crossed, (columns[c] for c in way))
-            self.plan.require_cluster_sums(len(groups.keys), 8 * len(groups.keys) * self._width(block))
+            self.plan.require_cluster_sums(len(groups.keys), 8 * len(groups.keys) * width)
             sums[way] = Keyed(
                 groups.keys, np.ascontiguousarray(self.sums_by_code(block, groups.codes, len(groups.keys)))
             )
         return sums
-
-    def _width(self, block: Block) -> int:
-        return int(self.sums_by_code(block.slice(0, 0), np.empty(0, np.int32), 0).shape[1])
 
     def merge(self, states: list[dict[Way, Keyed]]) -> dict[Way, Keyed]:
         merged = {way: Keyed.sum([state[way] for state in states]) for way in states[0]}
